@@ -1,0 +1,93 @@
+//! Finding and reading memory cgroups, v1 and v2.
+
+use std::path::{Path, PathBuf};
+
+use crate::{Headroom, field, read_text};
+
+/// v1 spells "no limit" as a number near `i64::MAX`.
+const UNLIMITED_FROM_BYTES: u64 = 1 << 60;
+
+/// What a cgroup version calls each figure.
+struct Vocabulary {
+    limits: &'static [&'static str],
+    usage: &'static str,
+    /// `file` and `cache` would include shared memory, which the kernel cannot drop.
+    reclaimable: [&'static str; 2],
+}
+
+const V1: Vocabulary = Vocabulary {
+    limits: &["memory.limit_in_bytes"],
+    usage: "memory.usage_in_bytes",
+    reclaimable: ["total_inactive_file", "total_active_file"],
+};
+
+/// Past `memory.high` the kernel stalls a process that has nothing to reclaim.
+const V2: Vocabulary = Vocabulary {
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    reclaimable: ["inactive_file", "active_file"],
+};
+
+pub(crate) struct Cgroup {
+    directory: PathBuf,
+    vocabulary: &'static Vocabulary,
+}
+
+impl Cgroup {
+    /// This process's memory cgroup and those above it, as far as they are mounted.
+    pub(crate) fn with_ancestors(root: &Path) -> Vec<Self> {
+        Self::locate(root).unwrap_or_default()
+    }
+
+    fn locate(root: &Path) -> Option<Vec<Self>> {
+        let memberships = read_text(&root.join("proc/self/cgroup"))?;
+        let path_of = |controller: &str| {
+            memberships.lines().find_map(|line| {
+                let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+                controllers.split(',').any(|name| name == controller).then_some(path)
+            })
+        };
+        let (path, is_v1) = match path_of("memory") {
+            Some(path) => (path, true),
+            None => (path_of("")?, false),
+        };
+        let mountinfo = read_text(&root.join("proc/self/mountinfo"))?;
+        let mounts: Vec<_> = mountinfo.lines().filter_map(|line| mount(line, is_v1)).collect();
+        let (point, below) = mounts
+            .iter()
+            .find_map(|(top, point)| Some((point, Path::new(path).strip_prefix(top).ok()?)))
+            // A container may be shown a path from outside its own mount.
+            .or_else(|| Some((&mounts.first()?.1, Path::new(""))))?;
+        let top = root.join(point.trim_start_matches('/'));
+        let vocabulary = if is_v1 { &V1 } else { &V2 };
+        Some(below.ancestors().map(|part| Self { directory: top.join(part), vocabulary }).collect())
+    }
+
+    /// `None` where this cgroup sets no limit.
+    pub(crate) fn headroom(&self) -> Option<Headroom> {
+        let number = |name| read_text(&self.directory.join(name))?.trim().parse::<u64>().ok();
+        let limit = self.vocabulary.limits.iter().copied().filter_map(number).min()?;
+        if limit >= UNLIMITED_FROM_BYTES {
+            return None;
+        }
+        let usage = number(self.vocabulary.usage)?;
+        let stat = read_text(&self.directory.join("memory.stat")).unwrap_or_default();
+        let cache = self.vocabulary.reclaimable.iter().filter_map(|key| field(&stat, key));
+        let pinned = cache.fold(usage, u64::saturating_sub);
+        Some(Headroom::less_margin(limit.saturating_sub(pinned), limit, true))
+    }
+}
+
+/// The cgroup at the top of a mount, and its mount point, if `line` mounts the memory controller.
+fn mount(line: &str, is_v1: bool) -> Option<(String, String)> {
+    let (mount, filesystem) = line.split_once(" - ")?;
+    let mut filesystem = filesystem.split(' ');
+    let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
+    let wanted = match is_v1 {
+        true => kind == "cgroup" && options.split(',').any(|option| option == "memory"),
+        false => kind == "cgroup2",
+    };
+    let unescape = |path: &str| path.replace("\\040", " ").replace("\\134", "\\");
+    let mut paths = mount.split(' ').skip(3).map(unescape);
+    wanted.then(|| Some((paths.next()?, paths.next()?)))?
+}

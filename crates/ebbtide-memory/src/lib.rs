@@ -1,0 +1,88 @@
+//! How much memory a Linux process may still use.
+//!
+//! Linux kills a process that outgrows its memory cgroup rather than returning an error, so a
+//! careful program has to look first.
+//!
+//! ```
+//! let headroom = ebbtide_memory::Gauge::of_this_process().read();
+//! assert!(headroom.free_bytes <= headroom.capacity_bytes);
+//! ```
+
+mod cgroup;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use cgroup::Cgroup;
+
+const MIB: u64 = 1 << 20;
+
+/// The room left under whichever limit is nearest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Headroom {
+    /// What may still be allocated, less a safety margin. Page cache counts as free.
+    pub free_bytes: u64,
+    /// The size of that limit.
+    pub capacity_bytes: u64,
+    /// Whether that limit is a cgroup's, as opposed to the machine's.
+    pub in_cgroup: bool,
+}
+
+impl Headroom {
+    const UNKNOWN: Self = Self { free_bytes: 1 << 40, capacity_bytes: 1 << 40, in_cgroup: false };
+
+    fn less_margin(available_bytes: u64, capacity_bytes: u64, in_cgroup: bool) -> Self {
+        let margin_bytes = (capacity_bytes / 20).clamp(32 * MIB, 1024 * MIB);
+        let free_bytes = available_bytes.min(capacity_bytes).saturating_sub(margin_bytes);
+        Self { free_bytes, capacity_bytes, in_cgroup }
+    }
+}
+
+/// Reads the limits of the machine, of this process's cgroup and of every ancestor of it.
+#[derive(Clone, Debug)]
+pub struct Gauge {
+    root: PathBuf,
+}
+
+impl Gauge {
+    pub fn of_this_process() -> Self {
+        Self { root: "/".into() }
+    }
+
+    pub fn read(&self) -> Headroom {
+        self.limits().min_by_key(|limit| limit.free_bytes).unwrap_or(Headroom::UNKNOWN)
+    }
+
+    /// The smallest limit, however much of it is in use.
+    pub fn capacity_bytes(&self) -> u64 {
+        let capacities = self.limits().map(|limit| limit.capacity_bytes);
+        capacities.min().unwrap_or(Headroom::UNKNOWN.capacity_bytes)
+    }
+
+    fn limits(&self) -> impl Iterator<Item = Headroom> {
+        // Looked up every time, because a process can be moved between cgroups.
+        let cgroups = Cgroup::with_ancestors(&self.root);
+        cgroups.into_iter().filter_map(|cgroup| cgroup.headroom()).chain(self.machine())
+    }
+
+    fn machine(&self) -> Option<Headroom> {
+        let meminfo = read_text(&self.root.join("proc/meminfo"))?;
+        let bytes = |key| Some(field(&meminfo, key)?.saturating_mul(1024));
+        Some(Headroom::less_margin(bytes("MemAvailable:")?, bytes("MemTotal:")?, false))
+    }
+}
+
+fn read_text(path: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+}
+
+/// The number after `key`, in text made of `key number ...` lines.
+fn field(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_ascii_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,152 @@
+//! NumPy's C interface. NumPy is never imported for a program that has no use for it.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::ptr;
+
+use ebbtide::internal::ArrayHeader;
+use numpy::npyffi::{self, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+
+use crate::buffer::Buffer;
+
+const PLAIN_DTYPES: [&str; 14] = [
+    "<f4", "<i8", "|u1", "<f8", "<i4", "<f2", "|b1", "|i1", "<i2", "<u2", "<u4", "<u8", "<c8",
+    "<c16",
+];
+
+/// NumPy's own instance of each plain dtype. Any other, even an equal one, may carry metadata.
+fn plain_descriptors(py: Python<'_>) -> PyResult<&[Py<PyArrayDescr>]> {
+    static DESCRIPTORS: PyOnceLock<Vec<Py<PyArrayDescr>>> = PyOnceLock::new();
+    let load = || {
+        py.import("numpy")?;
+        PLAIN_DTYPES
+            .iter()
+            .map(|name| Ok(PyArrayDescr::new(py, name)?.unbind()))
+            .collect::<PyResult<_>>()
+    };
+    DESCRIPTORS.get_or_try_init(py, load).map(Vec::as_slice)
+}
+
+/// `value`, if it is exactly an `ndarray`.
+#[inline]
+pub(crate) fn as_array<'a, 'py>(
+    value: &'a Bound<'py, PyAny>,
+) -> Option<&'a Bound<'py, PyUntypedArray>> {
+    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let py = value.py();
+    let ndarray = NDARRAY.get(py).or_else(|| {
+        let is_named_so = value.get_type().name().is_ok_and(|name| name == "ndarray");
+        is_named_so.then(|| NDARRAY.import(py, "numpy", "ndarray").ok())??;
+        NDARRAY.get(py)
+    })?;
+    // SAFETY: the object's type has just been compared.
+    (value.get_type_ptr().cast() == ndarray.as_ptr()).then(|| unsafe { value.cast_unchecked() })
+}
+
+/// The type string of a dtype that the shared layout describes in full.
+#[inline]
+pub(crate) fn plain_dtype(dtype: &Bound<'_, PyArrayDescr>) -> Option<&'static [u8]> {
+    let descriptors = plain_descriptors(dtype.py()).ok()?;
+    let position = descriptors.iter().position(|plain| plain.is(dtype)).or_else(|| {
+        // An unpickled dtype is a new object.
+        let same = |plain: &Py<PyArrayDescr>| plain.bind(dtype.py()).num() == dtype.num();
+        let is_bare = dtype.is_native_byteorder() != Some(false) && !dtype.has_fields();
+        descriptors
+            .iter()
+            .position(same)
+            .filter(|_| is_bare && dtype.getattr("metadata").is_ok_and(|m| m.is_none()))
+    })?;
+    Some(PLAIN_DTYPES[position].as_bytes())
+}
+
+/// The array's bytes, if they lie side by side in either order.
+#[inline]
+pub(crate) fn contiguous_bytes(array: &Bound<'_, PyUntypedArray>) -> Option<*const [u8]> {
+    // SAFETY: this is an array, whose fields may be read while the GIL is held.
+    let data = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
+    array
+        .is_contiguous()
+        .then(|| ptr::slice_from_raw_parts(data.cast_const().cast(), size_bytes(array)))
+}
+
+#[inline]
+pub(crate) fn size_bytes(array: &Bound<'_, PyUntypedArray>) -> usize {
+    array.len() * array.dtype().itemsize()
+}
+
+/// Copies an array of any strides to `destination`, in C order.
+pub(crate) fn copy_strided(
+    array: &Bound<'_, PyUntypedArray>,
+    destination: &mut [u8],
+) -> PyResult<()> {
+    let py = array.py();
+    if size_bytes(array) != destination.len() || array.dtype().has_object() {
+        return Err(pyo3::exceptions::PyBufferError::new_err(
+            "the array changed while it was being stored",
+        ));
+    }
+    // SAFETY: the size matches, and the temporary array does not outlive `destination`.
+    unsafe {
+        let target =
+            new_array(array.dtype(), array.shape(), destination.as_mut_ptr(), NPY_ARRAY_WRITEABLE)?;
+        match PY_ARRAY_API.PyArray_CopyInto(py, target.as_ptr().cast(), array.as_array_ptr()) {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
+}
+
+/// An array over all of `buffer`, which was checked to have the size that `header` describes.
+#[inline]
+pub(crate) fn view<'py>(
+    header: ArrayHeader<'_>,
+    buffer: Bound<'py, Buffer>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = buffer.py();
+    let descriptors = plain_descriptors(py)?;
+    let dtype = match PLAIN_DTYPES.iter().position(|name| name.as_bytes() == header.dtype) {
+        Some(position) => descriptors[position].bind(py).clone(),
+        None => PyArrayDescr::new(py, String::from_utf8_lossy(header.dtype))?,
+    };
+    let order = if header.fortran_order { NPY_ARRAY_F_CONTIGUOUS } else { 0 };
+    let flags = order | if buffer.get().is_writable() { NPY_ARRAY_WRITEABLE } else { 0 };
+    // SAFETY: the buffer has the array's size and becomes its base, so it lives as long.
+    unsafe {
+        let array = new_array(dtype, header.shape, buffer.get().as_ptr().cast(), flags)?;
+        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), buffer.into_ptr()) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
+}
+
+/// # Safety
+/// `Side` is a 64-bit integer, and `data` has room for the array for as long as that lives.
+#[inline]
+unsafe fn new_array<'py, Side>(
+    dtype: Bound<'py, PyArrayDescr>,
+    shape: &[Side],
+    data: *mut u8,
+    flags: c_int,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = dtype.py();
+    // SAFETY: NumPy copies the shape, and takes over our reference to the dtype.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            dtype.into_dtype_ptr(),
+            shape.len() as c_int,
+            shape.as_ptr().cast_mut().cast(),
+            ptr::null_mut(),
+            data.cast(),
+            flags,
+            ptr::null_mut(),
+        );
+        Bound::from_owned_ptr_or_err(py, array)
+    }
+}

@@ -1,0 +1,77 @@
+//! Calling into the store from Python: errors, timeouts, the GIL and Ctrl-C.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use ebbtide::Error;
+use ebbtide::internal::Patience;
+use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::prelude::*;
+
+pub(crate) mod errors {
+    pyo3::import_exception!(ebbtide._errors, Error);
+    pyo3::import_exception!(ebbtide._errors, StoreFull);
+    pyo3::import_exception!(ebbtide._errors, ObjectGone);
+    pyo3::import_exception!(ebbtide._errors, StoreGone);
+    pyo3::import_exception!(ebbtide._errors, AccessDenied);
+    pyo3::import_exception!(ebbtide._errors, ProtocolError);
+    pyo3::import_exception!(ebbtide._errors, InvalidInput);
+}
+
+pub(crate) const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
+pub(crate) const NO_WAIT: Option<Duration> = Some(Duration::ZERO);
+
+#[cold]
+pub(crate) fn to_python(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::StoreFull(_) => errors::StoreFull::new_err(message),
+        Error::ObjectGone(_) => errors::ObjectGone::new_err(message),
+        Error::StoreGone(_) => errors::StoreGone::new_err(message),
+        Error::AccessDenied(_) => errors::AccessDenied::new_err(message),
+        Error::Protocol(_) => errors::ProtocolError::new_err(message),
+        Error::InvalidInput(_) => errors::InvalidInput::new_err(message),
+        Error::Interrupted => PyKeyboardInterrupt::new_err(()),
+        _ => errors::Error::new_err(message),
+    }
+}
+
+pub(crate) trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for ebbtide::Result<T> {
+    #[inline]
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(to_python)
+    }
+}
+
+/// `None` and infinity both mean no limit.
+#[inline]
+pub(crate) fn duration(what: &str, seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    match seconds {
+        None => Ok(None),
+        Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
+        Some(seconds) => Err(errors::InvalidInput::new_err(format!(
+            "{what} must be None or a number of seconds from 0 up, not {seconds}"
+        ))),
+    }
+}
+
+/// Runs `work` without the GIL, letting signal handlers run whenever it checks its patience.
+pub(crate) fn blocking<T: Send>(
+    py: Python<'_>,
+    timeout: Option<Duration>,
+    work: impl Send + FnOnce(Patience<'_>) -> ebbtide::Result<T>,
+) -> PyResult<T> {
+    py.detach(|| {
+        let raised = Cell::new(None);
+        let interrupted = || {
+            let handled = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
+            handled.map_err(|error| raised.set(Some(error))).is_err()
+        };
+        let result = work(Patience::new(timeout, &interrupted));
+        raised.take().map_or_else(|| result.or_raise(), Err)
+    })
+}

@@ -1,0 +1,42 @@
+//! `ebbtide._native`: the store's fast paths, and what the Python package builds on.
+
+mod arrays;
+mod buffer;
+mod calls;
+mod channel;
+mod draft;
+mod refs;
+mod scope;
+mod sessions;
+mod source;
+mod store;
+mod values;
+
+use std::ffi::OsString;
+
+use ebbtide::internal::Launcher;
+use pyo3::prelude::*;
+
+/// Runs the `ebbtide` command.
+#[pyfunction]
+fn main(py: Python<'_>, command_line: Vec<OsString>, launcher: Vec<OsString>) -> u8 {
+    py.detach(|| ebbtide_cli::main(command_line, &Launcher(launcher)))
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        buffer::Buffer,
+        channel::Channel,
+        draft::Draft,
+        main,
+        refs::{Ref, load_ref, redeem_ref},
+        scope::{Scope, receive},
+        sessions::{connect, derive_job, is_job, rejoin},
+        store::Store,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

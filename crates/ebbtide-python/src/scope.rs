@@ -1,0 +1,90 @@
+//! Sending bytes through the store, while a ticket goes down somebody else's pipe.
+
+use ebbtide::internal::{self, Address, Contents, Layout, Ticket};
+use pyo3::prelude::*;
+
+use crate::buffer::{Access, Buffer};
+use crate::calls::{NO_WAIT, OrRaise, blocking, duration};
+use crate::refs;
+use crate::sessions::{self, Whereabouts};
+use crate::store::Store;
+use crate::values;
+
+/// Whatever was sent in a scope and never received is freed with the scope's last handle.
+#[pyclass(module = "ebbtide._native", frozen)]
+pub(crate) struct Scope(pub internal::Scope);
+
+impl Scope {
+    /// A new object's slot has room for the ticket, so this never asks the keeper.
+    fn ticket_for(&self, object: &ebbtide::Ref) -> PyResult<Vec<u8>> {
+        let patience = internal::Patience::new(None, &|| false);
+        Ok(self.0.issue(object, patience).or_raise()?.to_bytes().into())
+    }
+}
+
+#[pymethods]
+impl Scope {
+    #[new]
+    fn new(py: Python<'_>, store: &Store) -> PyResult<Self> {
+        let session = store.session()?;
+        blocking(py, NO_WAIT, |patience| session.open_scope(patience)).map(Self)
+    }
+
+    /// The arguments for `redeem`. The ticket is the job's, or the scope could keep itself open.
+    fn issue(&self, py: Python<'_>) -> PyResult<(Whereabouts, Vec<u8>)> {
+        refs::issue(py, &self.0.0, None)
+    }
+
+    #[staticmethod]
+    fn redeem(py: Python<'_>, store: Whereabouts, ticket: &[u8]) -> PyResult<Self> {
+        Ok(Self(internal::Scope(refs::redeem(py, &store, ticket)?)))
+    }
+
+    #[getter]
+    fn whereabouts(&self) -> Whereabouts {
+        let session = self.0.0.session();
+        (session.store_id(), session.address().to_bytes())
+    }
+
+    /// Copies `parts` into one object, and returns a ticket for it.
+    fn send(
+        &self,
+        py: Python<'_>,
+        parts: Vec<Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Vec<u8>> {
+        let mut draft =
+            values::write_parts(py, self.0.0.session(), &parts, duration("timeout", timeout)?)?;
+        self.ticket_for(&draft.seal().or_raise()?)
+    }
+
+    /// Memory to build in, which `send_in_place` then sends without a copy.
+    fn reserve(&self, py: Python<'_>, len: usize) -> PyResult<Buffer> {
+        let layout = Layout::new(Contents::Bytes, len);
+        values::reserve(py, self.0.0.session(), &layout, true, NO_WAIT).map(Buffer::of_draft)
+    }
+
+    /// `None` if the buffer has been sent before, or is another process's or another store's.
+    fn send_in_place(&self, buffer: &Buffer) -> PyResult<Option<Vec<u8>>> {
+        let ours = buffer
+            .draft()
+            .filter(|draft| draft.session().store_id() == self.0.0.session().store_id());
+        ours.and_then(|mut draft| draft.seal().ok())
+            .map(|object| self.ticket_for(&object))
+            .transpose()
+    }
+}
+
+/// The parts that a ticket stands for, as writable buffers.
+#[pyfunction]
+pub(crate) fn receive(py: Python<'_>, store: Whereabouts, ticket: &[u8]) -> PyResult<Vec<Buffer>> {
+    let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
+    let patience = internal::Patience::new(None, &|| false);
+    let object =
+        session.redeem_once(Ticket::from_bytes(ticket).or_raise()?, patience).or_raise()?;
+    let Layout { contents, data } = object.layout().or_raise()?;
+    let has_parts = contents == Contents::Pickle;
+    let whole = Buffer::of_object(object, Access::Sole, data);
+    let parts = if has_parts { values::read_parts(&Bound::new(py, whole)?)? } else { vec![whole] };
+    parts.iter().map(|part| part.writable(py)).collect()
+}

@@ -1,0 +1,226 @@
+//! `Store`.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use ebbtide::internal::{RawDraft, Session};
+use pyo3::exceptions::{PyKeyError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyString, PyTuple};
+
+use crate::buffer::Access;
+use crate::calls::{DEFAULT_TIMEOUT_SECONDS, NO_WAIT, OrRaise, blocking, duration, errors};
+use crate::draft::Draft;
+use crate::refs::Ref;
+use crate::sessions;
+use crate::values::{self, Value};
+
+/// A connection to a store, from `ebbtide.connect()`. Threads and child processes may share it.
+#[pyclass(module = "ebbtide", frozen, weakref)]
+pub(crate) struct Store {
+    /// `None` once closed.
+    session: Mutex<Option<Arc<Session>>>,
+}
+
+/// The name to give an object, checked before anything is stored.
+pub(crate) struct Naming<'a>(Option<&'a str>, Option<Duration>);
+
+impl<'a> Naming<'a> {
+    #[inline]
+    pub(crate) fn new(name: Option<&'a str>, ttl: Option<f64>) -> PyResult<Self> {
+        match name {
+            Some(name) => ebbtide::internal::check_name(name).or_raise()?,
+            None if ttl.is_some() => {
+                return Err(errors::InvalidInput::new_err("a ttl needs a name to expire"));
+            }
+            None => {}
+        }
+        Ok(Self(name, duration("ttl", ttl)?))
+    }
+
+    #[inline]
+    pub(crate) fn apply(&self, py: Python<'_>, object: ebbtide::Ref) -> PyResult<Ref> {
+        if let Self(Some(name), ttl) = *self {
+            blocking(py, NO_WAIT, |patience| {
+                object.session().set_name(name, &object, ttl, patience)
+            })?;
+        }
+        Ok(object.into())
+    }
+}
+
+impl Store {
+    pub(crate) fn new(session: Arc<Session>) -> Self {
+        Self { session: Mutex::new(Some(session)) }
+    }
+
+    #[inline]
+    pub(crate) fn session(&self) -> PyResult<Arc<Session>> {
+        let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        session
+            .ok_or_else(|| errors::StoreGone::new_err("this Store has been closed. Connect again."))
+    }
+}
+
+fn write_pickled(
+    session: &Arc<Session>,
+    value: &Bound<'_, PyAny>,
+    timeout: Option<Duration>,
+) -> PyResult<RawDraft> {
+    static PACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = value.py();
+    let (parts, refs): (Vec<Bound<'_, PyAny>>, Vec<Bound<'_, Ref>>) =
+        PACK.import(py, "ebbtide._values", "pack")?.call1((value,))?.extract()?;
+    let children = refs.iter().map(|child| child.get().held()).collect::<PyResult<Vec<_>>>()?;
+    let draft = values::write_parts(py, session, &parts, timeout)?;
+    if !children.is_empty() {
+        blocking(py, NO_WAIT, |patience| draft.nest(&children, patience))?;
+    }
+    Ok(draft)
+}
+
+#[pymethods]
+impl Store {
+    /// Stores anything picklable, copying each array in it once, and returns a ref to it.
+    ///
+    /// With a `name`, the object also lives until that is deleted or replaced, or for `ttl`
+    /// seconds. In a full store, waits `timeout` seconds (None: for ever), then raises StoreFull.
+    #[pyo3(signature = (value, *, name=None, ttl=None, timeout=Some(DEFAULT_TIMEOUT_SECONDS)))]
+    #[pyo3(text_signature = "(self, value, *, name=None, ttl=None, timeout=10.0)")]
+    fn put(
+        &self,
+        value: &Bound<'_, PyAny>,
+        name: Option<&str>,
+        ttl: Option<f64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Ref> {
+        let (session, naming, timeout) =
+            (self.session()?, Naming::new(name, ttl)?, duration("timeout", timeout)?);
+        let mut draft = match values::write_plain(&session, value, timeout)? {
+            Some(draft) => draft,
+            None => write_pickled(&session, value, timeout)?,
+        };
+        naming.apply(value.py(), draft.seal().or_raise()?)
+    }
+
+    /// Returns the value of a ref or a name. Arrays in it are read-only views of the store.
+    ///
+    /// With `writable`, they may be written, and nobody else sees that. A name is awaited for
+    /// `timeout` seconds (None: for ever), and then raises KeyError.
+    #[pyo3(signature = (key, /, *, writable=false, timeout=Some(0.0)))]
+    #[pyo3(text_signature = "(self, key, /, *, writable=False, timeout=0.0)")]
+    fn get<'py>(
+        &self,
+        key: &Bound<'py, PyAny>,
+        writable: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        static UNPACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (py, session) = (key.py(), self.session()?);
+        let object = if let Ok(object) = key.cast_exact::<Ref>() {
+            session.read(object.get().held()?)
+        } else if let Ok(name) = key.cast::<PyString>() {
+            let name = name.to_str()?;
+            let found = blocking(py, duration("timeout", timeout)?, |patience| {
+                session.lookup(name, patience)
+            })?;
+            session.read(&found.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?)
+        } else {
+            return Err(PyTypeError::new_err(format!(
+                "get() takes a Ref or a name, not {}",
+                key.get_type().name()?
+            )));
+        };
+        match values::read(py, object.or_raise()?, Access::Shared, writable)? {
+            Value::Plain(value) => Ok(value),
+            Value::Parts(parts) => {
+                UNPACK.import(py, "ebbtide._values", "unpack")?.call1((parts, writable))
+            }
+        }
+    }
+
+    /// Returns a draft, whose `array` is built in place. Like `numpy.empty`, it is not zeroed.
+    #[pyo3(signature = (shape, dtype=None, *, timeout=Some(DEFAULT_TIMEOUT_SECONDS)))]
+    #[pyo3(text_signature = "(self, shape, dtype=None, *, timeout=10.0)")]
+    fn create(
+        &self,
+        shape: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> PyResult<Draft> {
+        Draft::create(&self.session()?, shape, dtype, duration("timeout", timeout)?)
+    }
+
+    /// Removes a name, or raises KeyError. Refs and views of its object stay valid.
+    fn delete(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        let session = self.session()?;
+        let existed = blocking(py, NO_WAIT, |patience| session.delete(name, patience))?;
+        if existed { Ok(()) } else { Err(PyKeyError::new_err(name.to_owned())) }
+    }
+
+    /// Returns all names, sorted.
+    fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        let session = self.session()?;
+        let entries = blocking(py, NO_WAIT, |patience| session.names(patience))?;
+        Ok(entries.into_iter().map(|entry| entry.name).collect())
+    }
+
+    fn __contains__(&self, name: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let (py, session) = (name.py(), self.session()?);
+        let name = name.cast::<PyString>().ok().and_then(|name| name.to_str().ok());
+        let Some(name) = name.filter(|name| ebbtide::internal::check_name(name).is_ok()) else {
+            return Ok(false);
+        };
+        Ok(blocking(py, NO_WAIT, |patience| session.lookup(name, patience))?.is_some())
+    }
+
+    /// Returns where the store's memory is, and its counts, as a dict of integers.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let session = self.session()?;
+        let stats = serde_json::json!(blocking(py, NO_WAIT, |patience| session.stats(patience))?);
+        let dict = PyDict::new(py);
+        for (key, value) in stats.as_object().into_iter().flatten() {
+            dict.set_item(key, value.as_u64())?;
+        }
+        Ok(dict)
+    }
+
+    /// Returns all warm memory to the system now.
+    fn trim(&self, py: Python<'_>) -> PyResult<()> {
+        let session = self.session()?;
+        blocking(py, NO_WAIT, |patience| session.trim(patience))
+    }
+
+    /// Ends this connection. Refs and views stay valid.
+    fn close(&self) {
+        let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).take();
+        session.inspect(sessions::stop_lending);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+
+    #[getter]
+    fn _is_usable(&self) -> bool {
+        self.session().is_ok_and(|session| session.check_keeper().is_ok())
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let rejoin = py.import("ebbtide._native")?.getattr("rejoin")?;
+        (rejoin, (sessions::lend(&self.session()?),)).into_pyobject(py)
+    }
+
+    fn __repr__(&self) -> String {
+        match self.session() {
+            Ok(session) => format!("<ebbtide.Store at {}>", session.address()),
+            Err(_) => "<ebbtide.Store, closed>".into(),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Between Python values and stored objects.
+//!
+//! Plain arrays and bytes have the shared layout. Anything else is a list of *parts*, whose
+//! meaning is the Python package's: a count, an offset and a length for each, and their bytes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebbtide::internal::{ArrayHeader, Contents, Layout, Object, RawDraft, Session};
+use numpy::PyUntypedArrayMethods;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::arrays;
+use crate::buffer::{Access, Buffer};
+use crate::calls::{OrRaise, blocking, errors};
+use crate::source::Source;
+
+const WORD: usize = 8;
+
+/// Keeps the GIL if a block can be recycled.
+#[inline]
+pub(crate) fn reserve(
+    py: Python<'_>,
+    session: &Arc<Session>,
+    layout: &Layout<'_>,
+    exposed: bool,
+    timeout: Option<Duration>,
+) -> PyResult<RawDraft> {
+    match session.recycle_draft(layout, exposed).or_raise()? {
+        Some(draft) => Ok(draft),
+        None => blocking(py, timeout, |patience| session.draft(layout, exposed, patience)),
+    }
+}
+
+/// `None` if the value is neither a plain array nor bytes.
+#[inline]
+pub(crate) fn write_plain(
+    session: &Arc<Session>,
+    value: &Bound<'_, PyAny>,
+    timeout: Option<Duration>,
+) -> PyResult<Option<RawDraft>> {
+    let write = |contents, source: Source<'_, '_>| {
+        let layout = Layout::new(contents, source.len()).copied_from(source.address());
+        let mut draft = reserve(value.py(), session, &layout, false, timeout)?;
+        source.copy_to(value.py(), draft.data_mut())?;
+        Ok(Some(draft))
+    };
+    let Some(array) = arrays::as_array(value) else {
+        let bytes = value.cast_exact::<PyBytes>();
+        return bytes
+            .map_or(Ok(None), |bytes| write(Contents::Bytes, Source::Bytes(bytes.as_bytes())));
+    };
+    let Some(dtype) = arrays::plain_dtype(&array.dtype()) else { return Ok(None) };
+    // A copy, because another thread may reshape the array while we wait for room.
+    let shape: smallvec::SmallVec<[u64; 8]> =
+        array.shape().iter().map(|side| *side as u64).collect();
+    let fortran_order = !array.is_c_contiguous() && array.is_fortran_contiguous();
+    write(
+        Contents::Array(ArrayHeader { dtype, shape: &shape, fortran_order }),
+        Source::of_array(array),
+    )
+}
+
+/// Where each part goes, as offsets from the start of the data.
+pub(crate) struct Plan {
+    pub offsets: Vec<usize>,
+    lens: Vec<usize>,
+    pub layout: Layout<'static>,
+}
+
+impl Plan {
+    pub(crate) fn new(parts: impl ExactSizeIterator<Item = (*const u8, usize)>) -> Self {
+        let start = Layout::new(Contents::Pickle, 0).data.start;
+        let mut end = start + WORD * (1 + 2 * parts.len());
+        let place = |(address, len)| {
+            let offset = Layout::fast_offset(end, address, len);
+            // Far beyond any store, which then refuses it.
+            end = offset.saturating_add(len).min(usize::MAX / 2);
+            (offset - start, len)
+        };
+        let (offsets, lens) = parts.map(place).unzip();
+        Self { offsets, lens, layout: Layout::new(Contents::Pickle, end - start) }
+    }
+
+    pub(crate) fn write_index(&self, data: &mut [u8]) {
+        let entries = self.offsets.iter().zip(&self.lens).flat_map(|(offset, len)| [*offset, *len]);
+        let words = std::iter::once(self.offsets.len()).chain(entries);
+        data.chunks_exact_mut(WORD)
+            .zip(words)
+            .for_each(|(to, word)| to.copy_from_slice(&word.to_le_bytes()));
+    }
+}
+
+pub(crate) fn write_parts(
+    py: Python<'_>,
+    session: &Arc<Session>,
+    parts: &[Bound<'_, PyAny>],
+    timeout: Option<Duration>,
+) -> PyResult<RawDraft> {
+    let sources = parts.iter().map(Source::of).collect::<PyResult<Vec<_>>>()?;
+    let plan = Plan::new(sources.iter().map(|source| (source.address(), source.len())));
+    let mut draft = reserve(py, session, &plan.layout, false, timeout)?;
+    plan.write_index(draft.data_mut());
+    for ((source, offset), len) in sources.iter().zip(&plan.offsets).zip(&plan.lens) {
+        source.copy_to(py, &mut draft.data_mut()[*offset..][..*len])?;
+    }
+    Ok(draft)
+}
+
+pub(crate) enum Value<'py> {
+    Plain(Bound<'py, PyAny>),
+    /// Read-only.
+    Parts(Vec<Buffer>),
+}
+
+#[inline]
+pub(crate) fn read(
+    py: Python<'_>,
+    object: Object,
+    access: Access,
+    writable: bool,
+) -> PyResult<Value<'_>> {
+    let Layout { contents, data } = object.layout().or_raise()?;
+    match contents {
+        Contents::Array(header) => {
+            let shape: smallvec::SmallVec<[u64; 8]> = header.shape.into();
+            let dtype: smallvec::SmallVec<[u8; 8]> = header.dtype.into();
+            let header =
+                ArrayHeader { dtype: &dtype, shape: &shape, fortran_order: header.fortran_order };
+            let buffer = Buffer::of_object(object, access, data);
+            let buffer = if writable { buffer.writable(py)? } else { buffer };
+            arrays::view(header, Bound::new(py, buffer)?).map(Value::Plain)
+        }
+        Contents::Bytes => Ok(Value::Plain(PyBytes::new(py, &object.bytes()[data]).into_any())),
+        Contents::Pickle => {
+            read_parts(&Bound::new(py, Buffer::of_object(object, access, data))?).map(Value::Parts)
+        }
+        Contents::Forward => Err(errors::ProtocolError::new_err("the object is a link of a queue")),
+    }
+}
+
+pub(crate) fn read_parts(whole: &Bound<'_, Buffer>) -> PyResult<Vec<Buffer>> {
+    let mut words =
+        whole.get().bytes().as_chunks::<WORD>().0.iter().map(|word| usize::from_le_bytes(*word));
+    let count = words.next().unwrap_or(0);
+    let ranges = std::iter::from_fn(|| words.next().zip(words.next())).take(count);
+    ranges.map(|(offset, len)| Buffer::part(whole, offset..offset.saturating_add(len))).collect()
+}

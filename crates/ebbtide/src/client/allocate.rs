@@ -1,0 +1,216 @@
+//! Getting a block: from the pool with no system call, or else from the keeper.
+
+use std::fmt::Write;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ebbtide_memory::{Gauge, Headroom};
+
+use super::Session;
+use super::link::unexpected;
+use super::session::Held;
+use crate::error::Context;
+use crate::format::PAGED_FROM_BYTES;
+use crate::patience::Patience;
+use crate::protocol::{Allocation, Grant, Limit, Reply, Request, Room, Shortage};
+use crate::table::ObjectId;
+use crate::units::{MIB, millis};
+use crate::{Error, Result, Size, sys};
+
+/// Reading the headroom costs several round trips, so a run of requests shares one reading.
+const GAUGE_VALID: Duration = Duration::from_millis(20);
+/// Backed between two chances to be interrupted.
+const BACKING_STEP_BYTES: u64 = 64 * MIB;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Gauged {
+    at: Instant,
+    arena_backed_bytes: u64,
+    headroom: Headroom,
+}
+
+impl Session {
+    #[inline]
+    pub(super) fn recycle_block(self: &Arc<Self>, bytes: u64) -> Result<Option<Held>> {
+        self.check_keeper()?;
+        let mut local = self.lock();
+        let member = local.member_id()?;
+        let claimed = local.pool.claim(self.table(), member, bytes);
+        Ok(claimed.map(|(id, bytes)| Held::claimed(self, &mut local, id, bytes)))
+    }
+
+    /// A block of at least `bytes`, with all its pages backed.
+    pub(super) fn request_block(
+        self: &Arc<Self>,
+        bytes: u64,
+        patience: Patience<'_>,
+    ) -> Result<Held> {
+        let count = self.lock().pool.next_batch(bytes);
+        loop {
+            let gauged = self.gauge()?;
+            let request = Request::Allocate(Allocation {
+                member: self.lock().member_id()?.index(),
+                block_bytes: bytes,
+                count,
+                wait_ms: millis(patience.slice()) as u16,
+                room: Room {
+                    arena_backed_bytes: gauged.arena_backed_bytes,
+                    free_bytes: gauged.headroom.free_bytes,
+                },
+                huge_pages: sys::huge_pages_may_work(),
+            });
+            match self.call(&request, patience)? {
+                Reply::Granted(grant) => {
+                    if let Some(block) = self.accept(&grant, bytes, patience)? {
+                        return Ok(block);
+                    }
+                }
+                Reply::Short(shortage) => {
+                    // The job's own heaps may shrink, and make room for a modest request.
+                    let is_modest = shortage.limit == Limit::Headroom
+                        && bytes < gauged.headroom.capacity_bytes / 4;
+                    if patience.is_over() || (shortage.hopeless && !is_modest) {
+                        return Err(self.store_full(bytes, shortage, gauged.headroom, patience));
+                    }
+                    if shortage.hopeless {
+                        std::thread::sleep(patience.slice().min(GAUGE_VALID));
+                    }
+                }
+                other => return Err(unexpected(&other)),
+            }
+            patience.check()?;
+        }
+    }
+
+    fn gauge(&self) -> Result<Gauged> {
+        if let Some(gauged) = self.lock().gauged.filter(|gauged| gauged.at.elapsed() < GAUGE_VALID)
+        {
+            return Ok(gauged);
+        }
+        let files = self.files()?;
+        let backed = || files.arena.get().and_then(sys::backed_bytes).context("measure the arena");
+        let before = backed()?;
+        let headroom = Gauge::of_this_process().read();
+        // The smaller, so that neither a backing nor a punch meanwhile is counted as room twice.
+        let gauged =
+            Gauged { at: Instant::now(), arena_backed_bytes: before.min(backed()?), headroom };
+        self.lock().gauged = Some(gauged);
+        Ok(gauged)
+    }
+
+    /// Claims a whole grant before backing it, since the keeper may punch whatever is unheld.
+    /// `None` if we were so slow that it has taken some back.
+    fn accept(
+        self: &Arc<Self>,
+        grant: &Grant,
+        bytes: u64,
+        patience: Patience<'_>,
+    ) -> Result<Option<Held>> {
+        let mut blocks: Vec<Held> =
+            grant.blocks.iter().map_while(|id| self.claim(*id, bytes)).collect();
+        if blocks.len() < grant.blocks.len() {
+            // Not for recycling: their pages may not be backed.
+            self.disown(&blocks);
+            return Ok(None);
+        }
+        let all = grant.offset..grant.offset.saturating_add(bytes * blocks.len() as u64);
+        self.back(&all, &grant.cold, patience).inspect_err(|_| self.disown(&blocks))?;
+        for block in &blocks {
+            self.slot(block.id)?.note_backed();
+        }
+        // The others go to the pool, such that they come out in the order of their addresses.
+        blocks.reverse();
+        Ok(blocks.pop())
+    }
+
+    pub(super) fn claim(self: &Arc<Self>, granted: ObjectId, bytes: u64) -> Option<Held> {
+        let mut local = self.lock();
+        let claimed = self.slot(granted).ok()?.claim(local.member_id().ok()?, granted.generation());
+        let id = ObjectId::new(granted.slot(), granted.generation() + 1);
+        claimed.then(|| Held::claimed(self, &mut local, id, bytes))
+    }
+
+    fn disown(&self, blocks: &[Held]) {
+        let mut local = self.lock();
+        blocks.iter().for_each(|block| local.holdings.entry(block.id.slot()).recyclable_bytes = 0);
+    }
+
+    fn back(&self, blocks: &Range<u64>, cold: &[Range<u64>], patience: Patience<'_>) -> Result<()> {
+        if !cold
+            .iter()
+            .chain([blocks])
+            .all(|range| range.start <= range.end && range.end <= self.writable.bytes())
+        {
+            return Err(Error::Protocol("the store granted memory outside its arena".into()));
+        }
+        for pages in cold {
+            let files = self.files()?;
+            let mut start = pages.start;
+            while start < pages.end {
+                let end = (start + 1).next_multiple_of(BACKING_STEP_BYTES).min(pages.end);
+                files.arena.get().and_then(|fd| self.writable.back(fd, &(start..end))).map_err(
+                    |error| {
+                        let wanted = Size(pages.end - pages.start);
+                        Error::StoreFull(format!(
+                            "the kernel refused to back {wanted}: {error}. Free some memory."
+                        ))
+                    },
+                )?;
+                start = end;
+                if start < pages.end {
+                    patience.check()?;
+                }
+            }
+        }
+        let cold_bytes: u64 = cold.iter().map(|pages| pages.end - pages.start).sum();
+        if blocks.end - blocks.start > cold_bytes + PAGED_FROM_BYTES {
+            self.writable.prefault(&(blocks.start - blocks.start % sys::page_bytes()..blocks.end));
+        }
+        Ok(())
+    }
+
+    fn store_full(
+        &self,
+        bytes: u64,
+        shortage: Shortage,
+        headroom: Headroom,
+        patience: Patience<'_>,
+    ) -> Error {
+        let (capacity, room) = (Size(headroom.capacity_bytes), Size(shortage.room_bytes));
+        let cause = match shortage.limit {
+            Limit::Store { bytes } if shortage.hopeless => {
+                format!(
+                    "with its bookkeeping, that is more than the store's limit ({})",
+                    Size(bytes)
+                )
+            }
+            Limit::Store { bytes } => format!("the store's limit ({}) leaves {room}", Size(bytes)),
+            Limit::Headroom if headroom.in_cgroup => {
+                format!("the container's memory limit ({capacity}) leaves {room}")
+            }
+            Limit::Headroom => format!("the machine's memory ({capacity}) leaves {room}"),
+            Limit::Objects { count } => format!("the store has its limit of {count} objects"),
+            Limit::Arena { bytes } => {
+                format!("the store's address range ({}) has no gap that large", Size(bytes))
+            }
+        };
+        let mut message = format!("cannot place {}: {cause}.", Size(bytes));
+        if let Ok(Reply::Holders(holders)) = self.call(&Request::Holders, patience) {
+            for (position, holder) in holders.iter().enumerate() {
+                let lead = if position == 0 { "\nLargest holders:" } else { "," };
+                let plural = if holder.objects == 1 { "" } else { "s" };
+                let _ = write!(
+                    message,
+                    "{lead} {} {} in {} object{plural}",
+                    holder.who,
+                    Size(holder.bytes),
+                    holder.objects
+                );
+            }
+            message += if holders.is_empty() { "" } else { "." };
+        }
+        let advice = if shortage.hopeless { " Store less at a time" } else { " Drop references" };
+        Error::StoreFull(message + advice + ", or raise the limit.")
+    }
+}

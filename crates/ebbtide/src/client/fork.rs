@@ -1,0 +1,138 @@
+//! This process's sessions, and handing their holds to a forked child.
+//!
+//! Before the fork the parent enrols the child as a member and takes every hold for it, with all
+//! sessions locked until the fork is over. The child so holds what it can see from its first
+//! instruction. If the fork fails, that member is simply found dead.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+
+use super::Session;
+use super::pool::Pool;
+use super::session::{Local, Member};
+use super::writable::Role;
+use crate::Result;
+use crate::error::Context;
+
+type Registry = Vec<Weak<Session>>;
+
+static SESSIONS: Mutex<Registry> = Mutex::new(Vec::new());
+
+thread_local! {
+    static FORKING: Cell<Option<Forking>> = const { Cell::new(None) };
+}
+
+struct Forking {
+    /// Before `handovers`, so that it is unlocked before any session is dropped.
+    _registry: MutexGuard<'static, Registry>,
+    handovers: Vec<Handover>,
+}
+
+struct Handover {
+    /// Borrows from `session`, and so comes before it.
+    local: MutexGuard<'static, Local>,
+    session: Arc<Session>,
+    child: Option<Member>,
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static HOOKS: Once = Once::new();
+    // SAFETY: the hooks are plain functions of this library, which is never unloaded.
+    HOOKS.call_once(|| {
+        _ = unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) }
+    });
+    SESSIONS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn find_in(registry: &Registry, store_id: u64) -> Option<Arc<Session>> {
+    registry.iter().filter_map(Weak::upgrade).find(|session| session.store_id() == store_id)
+}
+
+pub(super) fn find(store_id: u64) -> Option<Arc<Session>> {
+    find_in(&registry(), store_id)
+}
+
+/// No thread forks while `join` runs.
+pub(super) fn find_or_register(
+    store_id: u64,
+    join: impl FnOnce() -> Result<Session>,
+) -> Result<Arc<Session>> {
+    let mut registry = registry();
+    if let Some(session) = find_in(&registry, store_id) {
+        return Ok(session);
+    }
+    let session = Arc::new(join()?);
+    registry.retain(|session| session.strong_count() > 0);
+    registry.push(Arc::downgrade(&session));
+    Ok(session)
+}
+
+extern "C" fn prepare() {
+    let registry = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
+    let handovers = registry.iter().filter_map(Weak::upgrade).map(Handover::begin).collect();
+    let _ =
+        FORKING.try_with(|forking| forking.set(Some(Forking { _registry: registry, handovers })));
+}
+
+extern "C" fn in_parent() {
+    finish(Handover::end_in_parent);
+}
+
+extern "C" fn in_child() {
+    finish(Handover::end_in_child);
+}
+
+fn finish(end: fn(&mut Handover)) {
+    if let Ok(Some(mut forking)) = FORKING.try_with(Cell::take) {
+        forking.handovers.iter_mut().for_each(end);
+    }
+}
+
+impl Handover {
+    fn begin(session: Arc<Session>) -> Self {
+        let files = session.files();
+        // SAFETY: the guard is stored beside the `Arc` that owns its mutex, and is dropped first.
+        let mut local = unsafe {
+            std::mem::transmute::<MutexGuard<'_, Local>, MutexGuard<'static, Local>>(session.lock())
+        };
+        let table = session.table();
+        local.make_private(&session, Role::Owned);
+        let enrol = |_| Member::enrol(table, files?.table.get().context("use the table")?);
+        let child = local.member_id().and_then(enrol).ok();
+        match &child {
+            Some(child) => local.holdings.for_each(|slot, hold, _| {
+                table.slot(slot).inspect(|slot| slot.share(child.id, hold));
+            }),
+            // With no record of its own, the child is covered by ours: what is held now stays
+            // held until both have gone.
+            None => {
+                local.holdings.for_each(|_, hold, holding| holding.add(hold));
+                local.member.as_ref().inspect(|member| _ = member.presence.set_inherited(true));
+            }
+        }
+        Self { local, session, child }
+    }
+
+    fn end_in_parent(&mut self) {
+        if self.child.take().is_none() {
+            self.local.member.as_ref().inspect(|member| _ = member.presence.set_inherited(false));
+        }
+    }
+
+    fn end_in_child(&mut self) {
+        let (local, table) = (&mut *self.local, self.session.table());
+        let parent = std::mem::replace(&mut local.member, self.child.take());
+        if let (Some(parent), Some(child)) = (&parent, &local.member) {
+            child.settle(table, &table.description(parent.id).1);
+        }
+        // The parent's page is either not mapped here, or is what covers us.
+        std::mem::forget(parent);
+        local.make_private(&self.session, Role::Draft);
+        local.holdings.for_each(|_, _, holding| holding.recyclable_bytes = 0);
+        local.pool = Pool::default();
+        local.links.clear();
+        local.gauged = None;
+        local.lineage += 1;
+    }
+}

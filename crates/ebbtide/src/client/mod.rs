@@ -1,0 +1,26 @@
+//! A member's side of a store. It has no thread and no runtime, so it survives `fork`.
+
+mod allocate;
+mod draft;
+mod fork;
+mod holdings;
+mod job;
+mod link;
+mod object;
+mod pool;
+mod queue;
+mod requests;
+mod session;
+mod store;
+mod ticket;
+mod writable;
+
+pub use draft::{Draft, RawDraft};
+pub use job::{JOB_VARIABLE, Job, Launcher, SOCKET_VARIABLE};
+pub use object::{Object, Ref, View};
+pub use queue::{Message, Queue};
+pub use requests::observe;
+pub use session::Session;
+pub use store::Store;
+pub use ticket::{Scope, Ticket};
+pub use writable::Writable;

@@ -1,0 +1,127 @@
+//! Blocks that this process wrote and has let go of, and may recycle without asking.
+//!
+//! These are only notes. The keeper may have taken any of them back, which a claim finds out.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::format::PAGED_FROM_BYTES;
+use crate::protocol::{BLOCK_ALIGNMENT, MAX_BLOCKS_PER_GRANT};
+use crate::table::{MemberId, ObjectId, Table};
+use crate::units::KIB;
+
+/// Beyond this many of one size, blocks are left to the keeper.
+const MAX_NOTES: usize = 16 * 1024;
+const MAX_SIZES: usize = 256;
+const SIZES_TRIED: usize = 32;
+/// How many blocks still held elsewhere to look past before asking for more.
+const HELD_SKIPPED: usize = 16;
+const BATCH_BYTES: u64 = 256 * KIB;
+
+/// The block for an object: whole pages if it is large, and otherwise one of eight sizes for
+/// each doubling, so that a block's slack is never a whole page.
+#[inline]
+pub(super) fn block_bytes(object_bytes: u64, page_bytes: u64, own_pages: bool) -> Option<u64> {
+    let step = match object_bytes {
+        bytes if own_pages || bytes > PAGED_FROM_BYTES => page_bytes,
+        bytes => (bytes.next_power_of_two() / 16).max(BLOCK_ALIGNMENT),
+    };
+    object_bytes.max(1).checked_next_multiple_of(step)
+}
+
+#[derive(Debug, Default)]
+struct Bucket {
+    /// In the order that they were let go of here. Others may still hold them.
+    sent: VecDeque<ObjectId>,
+    /// Seen unheld. Reused newest first, so that a surplus goes idle and is taken back.
+    spare: Vec<ObjectId>,
+    next_batch: u16,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    buckets: BTreeMap<u64, Bucket>,
+}
+
+impl Pool {
+    #[inline]
+    pub(super) fn add(&mut self, block: ObjectId, bytes: u64) {
+        let sent = &mut self.bucket(bytes).sent;
+        if sent.len() == MAX_NOTES {
+            sent.pop_front();
+        }
+        sent.push_back(block);
+    }
+
+    #[inline]
+    fn bucket(&mut self, bytes: u64) -> &mut Bucket {
+        if self.buckets.len() >= MAX_SIZES && !self.buckets.contains_key(&bytes) {
+            self.buckets.retain(|_, bucket| !bucket.sent.is_empty() || !bucket.spare.is_empty());
+            if self.buckets.len() >= MAX_SIZES {
+                self.buckets.pop_last();
+            }
+        }
+        self.buckets.entry(bytes).or_default()
+    }
+
+    /// Claims a block of at least `bytes`, and returns its new id and its size. A large one may
+    /// be twice too big, which the keeper corrects if the object lasts.
+    #[inline]
+    pub(super) fn claim(
+        &mut self,
+        table: Table<'_>,
+        member: MemberId,
+        bytes: u64,
+    ) -> Option<(ObjectId, u64)> {
+        if bytes <= PAGED_FROM_BYTES {
+            return Some((self.buckets.get_mut(&bytes)?.claim(table, member)?, bytes));
+        }
+        let mut fitting = self.buckets.range_mut(bytes..=bytes.saturating_mul(2)).take(SIZES_TRIED);
+        fitting.find_map(|(bytes, bucket)| Some((bucket.claim(table, member)?, *bytes)))
+    }
+
+    /// How many blocks to ask for: one the first time, and twice as many each time after.
+    pub(super) fn next_batch(&mut self, bytes: u64) -> u16 {
+        let most = (BATCH_BYTES / bytes).clamp(1, MAX_BLOCKS_PER_GRANT.into()) as u16;
+        let bucket = self.bucket(bytes);
+        bucket.next_batch = (2 * bucket.next_batch).clamp(1, most);
+        bucket.next_batch
+    }
+}
+
+impl Bucket {
+    #[inline]
+    fn claim(&mut self, table: Table<'_>, member: MemberId) -> Option<ObjectId> {
+        let claim = |block: ObjectId| {
+            let claimed = table.slot(block.slot())?.claim(member, block.generation());
+            claimed.then(|| ObjectId::new(block.slot(), block.generation() + 1))
+        };
+        // The block let go of last is the likeliest to be in the cache.
+        if let Some(id) = self.sent.back().copied().and_then(claim) {
+            self.sent.pop_back();
+            return Some(id);
+        }
+        self.harvest(table);
+        std::iter::from_fn(|| self.spare.pop()).find_map(claim)
+    }
+
+    /// Receivers mostly release in order, so the oldest blocks are looked at first.
+    fn harvest(&mut self, table: Table<'_>) {
+        let mut skips = HELD_SKIPPED.min(self.sent.len());
+        while let Some(&block) = self.sent.front() {
+            let slot = table.slot(block.slot());
+            match slot.filter(|slot| slot.state().is_claimable(block.generation())) {
+                Some(slot) if slot.is_held() => {
+                    if skips == 0 || !self.spare.is_empty() {
+                        return;
+                    }
+                    skips -= 1;
+                    self.sent.rotate_left(1);
+                    continue;
+                }
+                Some(_) if self.spare.len() < MAX_NOTES => self.spare.push(block),
+                _ => {}
+            }
+            self.sent.pop_front();
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! A queue between processes, which makes a system call only to sleep or to wake a sleeper.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Object, RawDraft, Ref, Scope, Session, Store, Ticket, View};
+use crate::format::{Contents, Layout, PAGED_FROM_BYTES};
+use crate::patience::Patience;
+use crate::sys::futex;
+use crate::table::{Damaged, Hold, QUEUE_WORDS, Shared, SharedQueue, Word};
+use crate::{Error, Result};
+
+/// Looks before sleeping, in all about as long as a sleep and a wake would take.
+const SPINS: u32 = 400;
+/// The low bit of a word that others sleep on.
+const SLEEPERS: u64 = 1;
+
+/// First in, first out, for any number of senders and receivers in forked processes.
+///
+/// Messages outlive their senders, and are freed when the last handle to the queue has gone.
+#[derive(Clone, Debug)]
+pub struct Queue {
+    scope: Scope,
+    /// The object that has the shared words, and a view that keeps them in place.
+    words: Ref,
+    words_view: Object,
+    max_len: Option<u64>,
+}
+
+/// A sealed object on its way into a queue. Dropped unsent, it is freed.
+#[derive(Debug)]
+pub struct Message {
+    link: Ref,
+    /// Those to cancel if it is never sent.
+    tickets: Vec<Ticket>,
+}
+
+impl From<Damaged> for Error {
+    fn from(_: Damaged) -> Self {
+        Self::Protocol("the queue's shared state is damaged".into())
+    }
+}
+
+impl Queue {
+    /// A queue for at most `max_len` waiting messages, or for as many as the store can hold.
+    pub fn new(store: &Store, max_len: Option<u64>) -> Result<Self> {
+        Self::create(store.session(), max_len, store.patience())
+    }
+
+    /// Returns `false` if the queue is still full after `timeout`.
+    pub fn put(&self, bytes: &[u8], timeout: Duration) -> Result<bool> {
+        let patience = Patience::of(timeout);
+        if !self.wait_for_room(patience)? {
+            return Ok(false);
+        }
+        let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
+        let mut draft = self.session().draft(&layout, false, patience)?;
+        draft.data_mut().copy_from_slice(bytes);
+        self.send(&mut self.prepare(draft, patience)?, patience)
+    }
+
+    /// Returns `None` if the queue is still empty after `timeout`.
+    pub fn get(&self, timeout: Duration) -> Result<Option<View>> {
+        self.receive(Patience::of(timeout))?.map(View::new).transpose()
+    }
+
+    pub fn len(&self) -> Result<u64> {
+        Ok(self.shared().len()?)
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.shared().is_empty()?)
+    }
+}
+
+#[doc(hidden)]
+impl Queue {
+    pub fn create(
+        session: &Arc<Session>,
+        max_len: Option<u64>,
+        patience: Patience<'_>,
+    ) -> Result<Self> {
+        let plumbing =
+            |bytes| session.draft(&Layout::new(Contents::Bytes, bytes), false, patience)?.seal();
+        let queue =
+            Self::assemble(session.open_scope(patience)?, plumbing(QUEUE_WORDS * 8)?, max_len)?;
+        let first = plumbing(0)?;
+        queue.scope.issue(&first, patience)?;
+        queue.shared().initialise(first.id())?;
+        session.slot(first.id())?.set_len(0);
+        session.slot(queue.words.id())?.set_len(0);
+        Ok(queue)
+    }
+
+    /// Puts together what [`Self::parts`] gave.
+    pub fn assemble(scope: Scope, words: Ref, max_len: Option<u64>) -> Result<Self> {
+        let mut words_view = scope.0.session().read(&words)?;
+        let layout = Layout::new(Contents::Bytes, QUEUE_WORDS * 8);
+        let start = words_view.extent.start;
+        words_view.extent = start + layout.data.start as u64..start + layout.data.end as u64;
+        if words_view.extent.end > words.session().writable.bytes() {
+            return Err(Damaged.into());
+        }
+        Ok(Self { scope, words, words_view, max_len })
+    }
+
+    pub fn parts(&self) -> (&Scope, &Ref, Option<u64>) {
+        (&self.scope, &self.words, self.max_len)
+    }
+
+    #[inline]
+    pub fn session(&self) -> &Arc<Session> {
+        self.words.session()
+    }
+
+    #[inline]
+    #[allow(unsafe_code)]
+    fn shared(&self) -> SharedQueue<'_> {
+        let words = self.session().writable.address(&self.words_view.extent);
+        // SAFETY: the range is mapped, aligned and held by `words_view`, and every process uses
+        // it as atomics only.
+        SharedQueue::new(self.session().table(), unsafe { &*words.cast::<[Word; QUEUE_WORDS]>() })
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> Result<bool> {
+        self.max_len.map_or(Ok(true), |max_len| Ok(self.len()? < max_len))
+    }
+
+    /// Senders wait before they copy, so that a full queue bounds memory too.
+    pub fn wait_for_room(&self, patience: Patience<'_>) -> Result<bool> {
+        let room =
+            self.wait(self.shared().departures(), patience, || Ok(self.has_room()?.then_some(())));
+        Ok(room?.is_some())
+    }
+
+    /// Whether a message is small enough to be a link of the list itself. The last link taken
+    /// stays as the list's head, so a large message travels by a ticket inside a small one.
+    #[inline]
+    pub fn is_link(draft: &RawDraft) -> bool {
+        (draft.data_ptr().len() as u64) < PAGED_FROM_BYTES / 2
+    }
+
+    /// Never blocks if the draft [`Self::is_link`].
+    #[inline]
+    pub fn prepare(&self, mut draft: RawDraft, patience: Patience<'_>) -> Result<Message> {
+        let mut message = Message { link: draft.seal()?, tickets: Vec::with_capacity(2) };
+        if !Self::is_link(&draft) {
+            let mut forward = self.session().draft(
+                &Layout::new(Contents::Forward, Ticket::BYTES),
+                false,
+                patience,
+            )?;
+            let ticket = self.scope.issue(&message.link, patience)?;
+            message.tickets.push(ticket);
+            forward.data_mut().copy_from_slice(&ticket.to_bytes());
+            message.link = forward.seal()?;
+        }
+        message.tickets.push(self.scope.issue(&message.link, patience)?);
+        Ok(message)
+    }
+
+    #[inline]
+    pub fn try_send(&self, message: &mut Message) -> Result<bool> {
+        let is_sent = self.shared().push(message.link.id(), self.max_len)?;
+        if is_sent {
+            message.tickets.clear();
+            wake(self.shared().arrivals());
+        }
+        Ok(is_sent)
+    }
+
+    pub fn send(&self, message: &mut Message, patience: Patience<'_>) -> Result<bool> {
+        let sent = self.wait(self.shared().departures(), patience, || {
+            Ok(self.try_send(message)?.then_some(()))
+        });
+        Ok(sent?.is_some())
+    }
+
+    /// The caller is the message's only receiver. What was sent can be received even after the
+    /// keeper has died.
+    #[inline]
+    pub fn try_receive(&self) -> Result<Option<Object>> {
+        let session = self.session();
+        let take = |id| session.take(id, Hold::View).and_then(Object::new).ok();
+        let Some(link) = self.shared().pop(take).or_else(|damaged| {
+            session.lock().member_id()?;
+            Err(Error::from(damaged))
+        })?
+        else {
+            return Ok(None);
+        };
+        session.slot(link.held.id)?.set_len(0);
+        wake(self.shared().departures());
+        match link.layout()? {
+            Layout { contents: Contents::Forward, data } => {
+                let ticket = Ticket::from_bytes(&link.bytes()[data])?;
+                session.redeem_once(ticket, Patience::of(Duration::ZERO)).map(Some)
+            }
+            _ => Ok(Some(link)),
+        }
+    }
+
+    pub fn receive(&self, patience: Patience<'_>) -> Result<Option<Object>> {
+        self.wait(self.shared().arrivals(), patience, || self.try_receive())
+    }
+
+    /// Sleeps in slices, so a waker that dies halfway costs at most one slice.
+    fn wait<T>(
+        &self,
+        signal: &Word,
+        patience: Patience<'_>,
+        mut attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        for _ in 0..if patience.is_over() { 1 } else { SPINS } {
+            if let Some(done) = attempt()? {
+                return Ok(Some(done));
+            }
+            std::hint::spin_loop();
+        }
+        loop {
+            self.session().check_keeper()?;
+            if patience.is_over() {
+                return Ok(None);
+            }
+            let expected = signal.set_bits(SLEEPERS) | SLEEPERS;
+            if let Some(done) = attempt()? {
+                return Ok(Some(done));
+            }
+            futex::wait(signal, expected, patience.slice());
+            patience.check()?;
+            if let Some(done) = attempt()? {
+                return Ok(Some(done));
+            }
+        }
+    }
+}
+
+#[inline]
+fn wake(signal: &Word) {
+    let seen = signal.get();
+    // Adding one clears the bit and changes the word. Whoever loses the swap has been overtaken.
+    if seen & SLEEPERS != 0 && signal.swap_if(seen, seen.wrapping_add(1)) {
+        futex::wake_all(signal);
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        for ticket in self.tickets.drain(..) {
+            let _ = self.link.session().redeem(ticket, Patience::of(Duration::ZERO));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The public face of a session, over bytes.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::{Draft, JOB_VARIABLE, Job, Launcher, Ref, SOCKET_VARIABLE, Session, View};
+use crate::format::{ArrayHeader, Contents, Layout};
+use crate::patience::Patience;
+use crate::protocol::{Address, NamedObject, Stats};
+use crate::{Config, Result};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A connection to a store. It may be cloned, shared between threads, and inherited by `fork`.
+#[derive(Clone, Debug)]
+pub struct Store {
+    session: Arc<Session>,
+    timeout: Duration,
+}
+
+fn own_job() -> Result<Job> {
+    static OWN: OnceLock<Job> = OnceLock::new();
+    let candidate = Job::inherited().map_or_else(|| Job::new(Config::default()), Ok)?;
+    Ok(*OWN.get_or_init(|| candidate))
+}
+
+impl Store {
+    /// Connects to the store at `EBBTIDE_SOCKET` if that is set, or else to the job's private one.
+    ///
+    /// Starting a private store runs the `ebbtide` command, from `EBBTIDE_COMMAND` or `PATH`.
+    pub fn connect() -> Result<Self> {
+        let patience = Patience::of(DEFAULT_TIMEOUT);
+        match Job::chosen_address() {
+            Some(address) => Session::open(&address, own_job()?, patience),
+            None => own_job()?.connect(&Launcher::default(), patience),
+        }
+        .map(Self::from_session)
+    }
+
+    /// Connects to the store that `ebbtide serve` keeps at `socket`.
+    pub fn connect_to(socket: impl AsRef<Path>) -> Result<Self> {
+        let address = Address::from_bytes(socket.as_ref().as_os_str().as_bytes());
+        Session::open(&address, own_job()?, Patience::of(DEFAULT_TIMEOUT)).map(Self::from_session)
+    }
+
+    /// Starts a new private store, which ends when no process is connected to it.
+    pub fn start(config: Config) -> Result<Self> {
+        own_job()?
+            .start_store(config, &Launcher::default(), Patience::of(DEFAULT_TIMEOUT))
+            .map(Self::from_session)
+    }
+
+    #[doc(hidden)]
+    pub fn from_session(session: Arc<Session>) -> Self {
+        Self { session, timeout: DEFAULT_TIMEOUT }
+    }
+
+    pub(super) fn session(&self) -> &Arc<Session> {
+        &self.session
+    }
+
+    pub(super) fn patience(&self) -> Patience<'static> {
+        Patience::of(self.timeout)
+    }
+
+    /// Sets how long this handle waits for room in a full store. The default is 10 s.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Makes `connect()` in the command's process, Rust or Python, reach this store.
+    pub fn share_with<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        let (job, address) = (self.session.job, self.session.address());
+        match job.with_store(address) {
+            Some(job) => command.env(JOB_VARIABLE, job.to_string()).env_remove(SOCKET_VARIABLE),
+            None => {
+                let socket = address.to_bytes();
+                command
+                    .env(JOB_VARIABLE, job.to_string())
+                    .env(SOCKET_VARIABLE, std::ffi::OsStr::from_bytes(&socket))
+            }
+        }
+    }
+
+    /// Copies `bytes` into the store.
+    pub fn put(&self, bytes: &[u8]) -> Result<Ref> {
+        let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
+        let mut draft = self.draft(&layout, false)?;
+        draft.copy_from_slice(bytes);
+        draft.seal()
+    }
+
+    /// Reserves `len` bytes to fill in place.
+    pub fn create(&self, len: usize) -> Result<Draft> {
+        self.draft(&Layout::new(Contents::Bytes, len), true)
+    }
+
+    /// Reserves a row-major array, which Python reads as a NumPy array. `dtype` is NumPy's type
+    /// string, such as `<f4`.
+    pub fn create_array(&self, dtype: &str, shape: &[u64]) -> Result<Draft> {
+        let array = ArrayHeader { dtype: dtype.as_bytes(), shape, fortran_order: false };
+        self.draft(&Layout::new(Contents::Array(array), array.data_bytes()?), true)
+    }
+
+    fn draft(&self, layout: &Layout<'_>, exposed: bool) -> Result<Draft> {
+        match self.session.recycle_draft(layout, exposed)? {
+            Some(draft) => Ok(Draft(draft)),
+            None => self.session.draft(layout, exposed, self.patience()).map(Draft),
+        }
+    }
+
+    pub fn get(&self, object: &Ref) -> Result<View> {
+        View::new(self.session.read(object)?)
+    }
+
+    /// Keeps `object` under `name` until it is deleted or replaced, or `ttl` has passed.
+    pub fn set_name(&self, name: &str, object: &Ref, ttl: Option<Duration>) -> Result<()> {
+        self.session.set_name(name, object, ttl, self.patience())
+    }
+
+    /// Waits up to `timeout` for the name to appear.
+    pub fn lookup(&self, name: &str, timeout: Duration) -> Result<Option<Ref>> {
+        self.session.lookup(name, Patience::of(timeout))
+    }
+
+    /// Returns whether the name existed. Refs and views of its object stay valid.
+    pub fn delete(&self, name: &str) -> Result<bool> {
+        self.session.delete(name, self.patience())
+    }
+
+    /// In the order of their names.
+    pub fn names(&self) -> Result<Vec<NamedObject>> {
+        self.session.names(self.patience())
+    }
+
+    pub fn stats(&self) -> Result<Stats> {
+        self.session.stats(self.patience())
+    }
+
+    /// Returns all warm memory to the kernel now.
+    pub fn trim(&self) -> Result<()> {
+        self.session.trim(self.patience())
+    }
+}

@@ -1,0 +1,130 @@
+//! Objects in transit. A ticket holds its object until it is redeemed or its scope ends, so the
+//! sender may exit before the receiver reads, and what is never read does not leak.
+
+use std::sync::Arc;
+
+use super::link::unexpected;
+use super::session::Held;
+use super::{Object, Ref, Session};
+use crate::patience::Patience;
+use crate::protocol::{Reply, Request};
+use crate::table::{Hold, ObjectId};
+use crate::{Error, Result};
+
+/// Open as long as anything holds it. It is an object with no block, so it is inherited, sent
+/// and freed like any other.
+#[derive(Clone, Debug)]
+pub struct Scope(pub Ref);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    object: ObjectId,
+    /// Zero for a ticket in the object's own slot; otherwise the keeper has it, under this scope.
+    kept_under: ObjectId,
+    serial: u64,
+}
+
+impl Ticket {
+    pub const BYTES: usize = 24;
+
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        zerocopy::transmute!([self.object.0, self.kept_under.0, self.serial])
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let bytes = <[u8; Self::BYTES]>::try_from(bytes)
+            .map_err(|_| Error::Protocol("not a ticket".into()))?;
+        let [object, kept_under, serial]: [u64; 3] = zerocopy::transmute!(bytes);
+        Ok(Self { object: ObjectId(object), kept_under: ObjectId(kept_under), serial })
+    }
+}
+
+impl Session {
+    pub fn open_scope(self: &Arc<Self>, patience: Patience<'_>) -> Result<Scope> {
+        loop {
+            let member = self.lock().member_id()?.index();
+            let granted = self.call_for_object(&Request::OpenScope { member }, patience)?;
+            if let Some(draft) = self.claim(granted, 0) {
+                let sealed = draft.seal(&mut self.lock());
+                return sealed.map(|held| Scope(Ref(held)));
+            }
+            patience.check()?;
+        }
+    }
+
+    pub fn job_scope(self: &Arc<Self>, patience: Patience<'_>) -> Result<Scope> {
+        loop {
+            let known = self.lock().job_scope;
+            let id = match known {
+                Some(id) => id,
+                None => self.call_for_object(&self.job.scope_request(), patience)?,
+            };
+            match self.take(id, Hold::Ref) {
+                Err(Error::ObjectGone(_)) if known.is_none() => patience.check()?,
+                Err(error) => return Err(error),
+                Ok(held) => {
+                    let mut local = self.lock();
+                    if local.job_scope.replace(id) != Some(id) {
+                        local.holdings.entry(id.slot()).add(Hold::Ref);
+                    }
+                    return Ok(Scope(Ref(held)));
+                }
+            }
+        }
+    }
+
+    fn call_for_object(&self, request: &Request, patience: Patience<'_>) -> Result<ObjectId> {
+        match self.call(request, patience)? {
+            Reply::Object(Some(id)) => Ok(id),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Works for as long as the object lives, also after the ticket has been used.
+    pub fn redeem(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Ref> {
+        let (held, _was_first) = self.take_and_cancel(ticket, Hold::Ref, patience)?;
+        Ok(Ref(held))
+    }
+
+    /// For a message, which has one receiver. It works even if the keeper has died meanwhile.
+    #[inline]
+    pub fn redeem_once(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Object> {
+        match self.take_and_cancel(ticket, Hold::View, patience)? {
+            (held, true) => Object::new(held),
+            (_, false) => Err(Error::ObjectGone("the message has been received already".into())),
+        }
+    }
+
+    #[inline]
+    fn take_and_cancel(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        hold: Hold,
+        patience: Patience<'_>,
+    ) -> Result<(Held, bool)> {
+        let held = self.take(ticket.object, hold)?;
+        let cancelled = match ticket.kept_under {
+            ObjectId(0) => self.slot(ticket.object)?.redeem_ticket(ticket.serial),
+            scope => self
+                .call_for_done(&Request::RedeemTicket { scope, serial: ticket.serial }, patience)?,
+        };
+        Ok((held, cancelled))
+    }
+}
+
+impl Scope {
+    /// Asks the keeper only if the object is in transit already.
+    #[inline]
+    pub fn issue(&self, object: &Ref, patience: Patience<'_>) -> Result<Ticket> {
+        let (session, scope) = (self.0.session(), self.0.id());
+        session.check_own(object)?;
+        let object = object.id();
+        if let Some(serial) = session.slot(object)?.issue_ticket(scope) {
+            return Ok(Ticket { object, kept_under: ObjectId(0), serial });
+        }
+        match session.call(&Request::IssueTicket { object, scope }, patience)? {
+            Reply::Serial(serial) => Ok(Ticket { object, kept_under: scope, serial }),
+            other => Err(unexpected(&other)),
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Store memory that user code may write, and keeping those writes where they belong.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::session::{Held, Local};
+use super::{Object, Session};
+use crate::format::PAGED_FROM_BYTES;
+use crate::sys::{self, Mapping};
+use crate::table::Hold;
+
+/// Each may cost two of the 65,530 mappings that a process can have. Beyond this, callers copy.
+const MAX_WRITABLE_VIEWS: usize = 8192;
+static WRITABLE_VIEWS: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Stays shared in its writer, and turns private in a forked child.
+    Draft,
+    /// Turns private on both sides of a fork, as heap memory does.
+    Owned,
+}
+
+#[derive(Debug)]
+struct Exposed {
+    end: u64,
+    role: Role,
+    is_private: bool,
+}
+
+/// The ranges of the writable mapping that user code has pointers into, by start.
+#[derive(Debug, Default)]
+pub(super) struct Exposures(BTreeMap<u64, Exposed>);
+
+impl Local {
+    pub(super) fn make_private(&mut self, session: &Session, role: Role) {
+        let Ok(arena) = self.files.arena.get() else { return };
+        for (start, exposed) in &mut self.exposures.0 {
+            if exposed.role == role && !exposed.is_private {
+                // SAFETY: this is the mapped file, and turning private keeps the contents.
+                exposed.is_private =
+                    unsafe { session.writable.remap(arena, &(*start..exposed.end), true) }.is_ok();
+            }
+        }
+    }
+}
+
+/// An entry in [`Exposures`]. Its owner holds the block until after this is dropped.
+#[derive(Debug)]
+pub(super) struct Exposure {
+    session: Arc<Session>,
+    start: u64,
+    slot: u32,
+    lineage: u32,
+}
+
+impl Exposure {
+    /// `None` unless the object starts a page and is not exposed already.
+    pub(super) fn new(held: &Held, extent: &Range<u64>, role: Role) -> Option<Self> {
+        let (start, end) = (extent.start, extent.end.next_multiple_of(sys::page_bytes()));
+        let mut local = held.session.lock();
+        if !start.is_multiple_of(sys::page_bytes()) || local.exposures.0.contains_key(&start) {
+            return None;
+        }
+        local.exposures.0.insert(start, Exposed { end, role, is_private: false });
+        Some(Self {
+            session: held.session.clone(),
+            start,
+            slot: held.id.slot(),
+            lineage: local.lineage,
+        })
+    }
+
+    pub(super) fn is_inherited(&self, local: &Local) -> bool {
+        self.lineage != local.lineage
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        let mut local = self.session.lock();
+        if local.exposures.0.get(&self.start).is_some_and(|exposed| exposed.is_private) {
+            drop(local);
+            let _refreshed = self.session.files();
+            local = self.session.lock();
+        }
+        // Under the lock, so that no fork finds the range private and yet unlisted.
+        let Some(Exposed { end, is_private: true, .. }) = local.exposures.0.remove(&self.start)
+        else {
+            return;
+        };
+        // SAFETY: this is the mapped file, and the owner that gave out pointers is going.
+        let restore =
+            |arena| unsafe { self.session.writable.remap(arena, &(self.start..end), false) };
+        if local.files.arena.get().and_then(restore).is_err() {
+            // Our writes to these pages would reach nobody, so they must never be granted again.
+            local.holdings.entry(self.slot).add(Hold::View);
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Backing {
+    Private { _mapping: Mapping },
+    Owned { _exposure: Exposure },
+}
+
+/// A whole object that may be written, without anyone else seeing the writes.
+#[derive(Debug)]
+pub struct Writable {
+    _backing: Backing,
+    /// A private mapping is no snapshot: its untouched pages would show the block's next use.
+    object: Object,
+    start: usize,
+}
+
+impl Writable {
+    /// Maps the object copy-on-write. `None` where the caller should copy it instead.
+    pub fn private(object: &Object) -> Option<Self> {
+        Self::is_worthwhile(object).then_some(())?;
+        let skipped = object.extent.start % sys::page_bytes();
+        let pages =
+            object.extent.start - skipped..object.extent.end.next_multiple_of(sys::page_bytes());
+        let mapping =
+            Mapping::private(object.session().files().ok()?.arena.get().ok()?, &pages).ok()?;
+        let start = mapping.address(&(skipped..skipped));
+        Some(Self::counted(Backing::Private { _mapping: mapping }, object, start))
+    }
+
+    /// Writes in place, for the one receiver of a message. `None` as above.
+    pub fn owned(object: &Object) -> Option<Self> {
+        Self::is_worthwhile(object).then_some(())?;
+        let exposure = Exposure::new(&object.held, &object.extent, Role::Owned)?;
+        let start = object.session().writable.address(&object.extent);
+        Some(Self::counted(Backing::Owned { _exposure: exposure }, object, start))
+    }
+
+    fn is_worthwhile(object: &Object) -> bool {
+        object.bytes().len() as u64 > PAGED_FROM_BYTES
+            && WRITABLE_VIEWS.load(Relaxed) < MAX_WRITABLE_VIEWS
+    }
+
+    fn counted(backing: Backing, object: &Object, start: *mut u8) -> Self {
+        WRITABLE_VIEWS.fetch_add(1, Relaxed);
+        Self { _backing: backing, object: object.clone(), start: start.expose_provenance() }
+    }
+
+    /// Valid for as long as `self` lives.
+    pub fn as_ptr(&self) -> *mut [u8] {
+        let start = std::ptr::with_exposed_provenance_mut(self.start);
+        std::ptr::slice_from_raw_parts_mut(start, self.object.bytes().len())
+    }
+}
+
+impl Drop for Writable {
+    fn drop(&mut self) {
+        WRITABLE_VIEWS.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,240 @@
+//! The layout of an object, version 1. `docs/format.md` describes it for other languages.
+//!
+//! A 16-byte header gives the kind and where the data lies. An array's description follows the
+//! header. Data always starts at a multiple of 64 bytes.
+
+use std::ops::Range;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::{Error, Result};
+
+const MAGIC: [u8; 2] = *b"eb";
+const VERSION: u8 = 1;
+const ALIGNMENT: usize = 64;
+const PAGE: usize = 4096;
+const HEADER_BYTES: usize = size_of::<Header>();
+const DTYPE_BYTES: usize = 6;
+pub const MAX_DIMENSIONS: usize = 64;
+
+/// From this size on, an object has whole pages to itself.
+pub(crate) const PAGED_FROM_BYTES: u64 = 32 * 1024;
+
+const BYTES: u8 = 1;
+const ARRAY: u8 = 2;
+const PICKLE: u8 = 3;
+const FORWARD: u8 = 4;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 2],
+    version: u8,
+    kind: u8,
+    data_offset: u32,
+    data_bytes: u64,
+}
+
+/// An array's description, borrowed from its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ArrayHeader<'a> {
+    /// NumPy's type string, such as `<f4`.
+    pub dtype: &'a [u8],
+    pub shape: &'a [u64],
+    pub fortran_order: bool,
+}
+
+impl ArrayHeader<'_> {
+    /// The size of the data, if the description is one that the layout can hold.
+    #[inline]
+    pub fn data_bytes(&self) -> Result<usize> {
+        let item_bytes = match *self.dtype {
+            [b'<' | b'>' | b'|', b'b' | b'i' | b'u' | b'f' | b'c', ref digits @ ..] => match digits
+            {
+                [digit @ (b'1' | b'2' | b'4' | b'8')] => Some(usize::from(digit - b'0')),
+                b"16" => Some(16),
+                _ => None,
+            },
+            _ => None,
+        };
+        let item_bytes = item_bytes.ok_or_else(|| {
+            let dtype = String::from_utf8_lossy(self.dtype);
+            Error::InvalidInput(format!("{dtype:?} is not a plain number type, such as \"<f4\""))
+        })?;
+        let bytes = self.shape.iter().try_fold(item_bytes, |n, side| n.checked_mul(*side as usize));
+        bytes.filter(|_| self.shape.len() <= MAX_DIMENSIONS).ok_or_else(|| {
+            Error::InvalidInput(format!("no array can have the shape {:?}", self.shape))
+        })
+    }
+}
+
+/// The element type and shape of a stored array.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Array {
+    /// NumPy's type string: byte order, kind and size, such as `<f4` or `|u1`.
+    pub dtype: String,
+    pub shape: Vec<u64>,
+    /// Whether the first index varies fastest.
+    pub fortran_order: bool,
+}
+
+impl From<ArrayHeader<'_>> for Array {
+    fn from(header: ArrayHeader<'_>) -> Self {
+        let dtype = String::from_utf8_lossy(header.dtype).into_owned();
+        Self { dtype, shape: header.shape.into(), fortran_order: header.fortran_order }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents<'a> {
+    Bytes,
+    Array(ArrayHeader<'a>),
+    /// Private to the Python package.
+    Pickle,
+    /// In a queue, a ticket for a message that is too large to be a link of the list.
+    Forward,
+}
+
+/// What an object holds, and where in it the data lies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout<'a> {
+    pub contents: Contents<'a>,
+    pub data: Range<usize>,
+}
+
+impl<'a> Layout<'a> {
+    #[inline]
+    pub fn new(contents: Contents<'a>, data_bytes: usize) -> Self {
+        let description_bytes = match contents {
+            Contents::Array(array) => 8 + 8 * array.shape.len(),
+            _ => 0,
+        };
+        let start = (HEADER_BYTES + description_bytes).next_multiple_of(ALIGNMENT);
+        Self { contents, data: start..start.saturating_add(data_bytes) }
+    }
+
+    /// Moves the data to where copying it from `source` is fast.
+    #[inline]
+    pub fn copied_from(mut self, source: *const u8) -> Self {
+        let start = Self::fast_offset(self.data.start, source, self.data.len());
+        self.data = start..start.saturating_add(self.data.len());
+        self
+    }
+
+    /// An aligned offset in an object, from `earliest` on, for a copy of `bytes` from `source`.
+    ///
+    /// A destination just past its source, modulo 4096, makes the processor mistake loads for
+    /// recent stores, which slows a large copy up to tenfold.
+    #[inline]
+    pub fn fast_offset(earliest: usize, source: *const u8, bytes: usize) -> usize {
+        let aligned = earliest.next_multiple_of(ALIGNMENT);
+        if (bytes as u64) < PAGED_FROM_BYTES {
+            return aligned;
+        }
+        aligned + (source.addr() / ALIGNMENT * ALIGNMENT).wrapping_sub(aligned) % PAGE
+    }
+
+    /// Writes all that comes before the data.
+    #[inline]
+    pub(crate) fn write(&self, object: &mut [u8]) {
+        let kind = match self.contents {
+            Contents::Bytes => BYTES,
+            Contents::Pickle => PICKLE,
+            Contents::Forward => FORWARD,
+            Contents::Array(array) => {
+                let mut fixed = [0; 8];
+                fixed[..array.dtype.len()].copy_from_slice(array.dtype);
+                fixed[DTYPE_BYTES..]
+                    .copy_from_slice(&[array.shape.len() as u8, array.fortran_order.into()]);
+                let (first, shape) = object[HEADER_BYTES..].split_at_mut(8);
+                first.copy_from_slice(&fixed);
+                shape[..8 * array.shape.len()].copy_from_slice(array.shape.as_bytes());
+                ARRAY
+            }
+        };
+        let (data_offset, data_bytes) = (self.data.start as u32, self.data.len() as u64);
+        let header = Header { magic: MAGIC, version: VERSION, kind, data_offset, data_bytes };
+        object[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+    }
+
+    /// Checks everything, so that the data of an array is exactly as large as its shape says.
+    #[inline]
+    pub(crate) fn read(object: &'a [u8]) -> Result<Self> {
+        let damaged = || Error::Protocol("the object's header is damaged".into());
+        let (header, rest) = Header::read_from_prefix(object).map_err(|_| damaged())?;
+        if header.magic == MAGIC && header.version != VERSION {
+            return Err(Error::Protocol(format!(
+                "the object has layout version {}, and this release reads {VERSION}. Upgrade ebbtide.",
+                header.version
+            )));
+        }
+        let start = header.data_offset as usize;
+        let data = start..start.saturating_add(header.data_bytes as usize);
+        let contents = match header.kind {
+            BYTES => Some(Contents::Bytes),
+            PICKLE => Some(Contents::Pickle),
+            FORWARD => Some(Contents::Forward),
+            ARRAY => read_array(rest)
+                .filter(|array| array.data_bytes().is_ok_and(|bytes| bytes == data.len()))
+                .map(Contents::Array),
+            _ => None,
+        };
+        let fits =
+            header.magic == MAGIC && start.is_multiple_of(ALIGNMENT) && data.end <= object.len();
+        Ok(Self { contents: contents.filter(|_| fits).ok_or_else(damaged)?, data })
+    }
+}
+
+#[inline]
+fn read_array(description: &[u8]) -> Option<ArrayHeader<'_>> {
+    let (fixed, rest) = description.split_first_chunk::<8>()?;
+    let dtype = fixed[..DTYPE_BYTES].split(|byte| *byte == 0).next()?;
+    let (shape, _) = <[u64]>::ref_from_prefix_with_elems(rest, fixed[DTYPE_BYTES].into()).ok()?;
+    Some(ArrayHeader { dtype, shape, fortran_order: fixed[DTYPE_BYTES + 1] != 0 })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const MATRIX: ArrayHeader = ArrayHeader { dtype: b"<f4", shape: &[2, 3], fortran_order: true };
+
+    fn matrix() -> [u64; 11] {
+        let mut object = [0; 11];
+        Layout::new(Contents::Array(MATRIX), 24).write(object.as_mut_bytes());
+        object
+    }
+
+    #[test]
+    fn version_1_is_frozen() {
+        let expected = b"eb\x01\x02\x40\0\0\0\x18\0\0\0\0\0\0\0<f4\0\0\0\x02\x01\
+                         \x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0";
+        let object = matrix();
+        assert_eq!(&object.as_bytes()[..40], expected);
+        let layout = Layout::read(object.as_bytes()).unwrap();
+        assert_eq!(layout, Layout { contents: Contents::Array(MATRIX), data: 64..88 });
+    }
+
+    #[test]
+    fn a_later_version_is_refused_by_number() {
+        let mut object = matrix();
+        object.as_mut_bytes()[2] = 9;
+        assert!(Layout::read(object.as_bytes()).unwrap_err().to_string().contains("version 9"));
+    }
+
+    proptest! {
+        #[test]
+        fn a_damaged_header_never_points_outside(edits: Vec<(u8, u8)>, len in 0..=88usize) {
+            let mut object = matrix();
+            for (at, byte) in edits.into_iter().take(3) {
+                object.as_mut_bytes()[usize::from(at) % 40] = byte;
+            }
+            if let Ok(layout) = Layout::read(&object.as_bytes()[..len]) {
+                prop_assert!(layout.data.end <= len);
+            }
+        }
+    }
+}

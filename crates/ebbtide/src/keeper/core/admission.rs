@@ -1,0 +1,185 @@
+//! Granting blocks: from warm memory if possible, and from cold only within every limit.
+
+use std::ops::Range;
+
+use super::ledger::Block;
+use super::reclaim::YIELD_IDLE_MS;
+use super::runs::size;
+use super::{Host, Keeper};
+use crate::protocol::{
+    Allocation, BLOCK_ALIGNMENT, Grant, Limit, MAX_BLOCKS_PER_GRANT, Refusal, Shortage,
+};
+use crate::sys::HUGE_PAGE_BYTES;
+use crate::table::{MemberId, ObjectId};
+use crate::units::{KIB, MIB};
+
+/// A store that holds less than this is not worth a huge page.
+const HUGE_FROM_BYTES: u64 = 512 * KIB;
+/// Bounds a batch, and with it the list of its cold pages.
+const MAX_BATCH_BYTES: u64 = 4 * MIB;
+const MAX_COLD_RANGES: usize = 1024;
+/// The most that the table grows by for one grant.
+const TABLE_GROWTH_BYTES: u64 = 32 * KIB;
+
+pub(super) fn check(request: &Allocation) -> Result<MemberId, Refusal> {
+    let is_sound = request.block_bytes > 0
+        && request.block_bytes.is_multiple_of(BLOCK_ALIGNMENT)
+        && (1..=MAX_BLOCKS_PER_GRANT).contains(&request.count);
+    let member = MemberId::new(request.member).filter(|_| is_sound);
+    member.ok_or_else(|| Refusal::Protocol(format!("not a valid allocation: {request:?}")))
+}
+
+impl<H: Host> Keeper<'_, H> {
+    /// Tries ever more intrusive ways to find room. A shortage may end when a punch does.
+    pub(super) fn allocate(
+        &mut self,
+        member: MemberId,
+        request: &Allocation,
+    ) -> Result<Grant, Shortage> {
+        self.refuse_if_hopeless(request)?;
+        let count = u64::from(request.count).min(MAX_BATCH_BYTES / request.block_bytes).max(1);
+        self.release_margins();
+        if let Some(grant) = self.grant_warm(member, request, count) {
+            return Ok(grant);
+        }
+        self.sweep();
+        self.take_idle(YIELD_IDLE_MS);
+        let warm =
+            self.grant_warm(member, request, count).or_else(|| self.grant_warm(member, request, 1));
+        if let Some(grant) = warm.or_else(|| self.grant_cold(member, request, count).ok()) {
+            return Ok(grant);
+        }
+        self.gather();
+        if let Some(grant) = self.grant_warm(member, request, 1) {
+            return Ok(grant);
+        }
+        self.grant_cold(member, request, 1)
+            .inspect_err(|shortage| self.make_room(request, shortage))
+    }
+
+    fn refuse_if_hopeless(&self, request: &Allocation) -> Result<(), Shortage> {
+        let headroom = request.room.free_bytes.saturating_add(request.room.arena_backed_bytes);
+        let arena_bytes = self.space.arena_bytes();
+        let limits = [
+            self.limit_bytes.map(|bytes| {
+                (Limit::Store { bytes }, bytes.saturating_sub(2 * TABLE_GROWTH_BYTES))
+            }),
+            Some((Limit::Headroom, headroom.max(self.space.committed_bytes()))),
+            Some((Limit::Arena { bytes: arena_bytes }, arena_bytes)),
+        ];
+        match limits.into_iter().flatten().find(|(_, bytes)| request.block_bytes > *bytes) {
+            Some((limit, room_bytes)) => Err(Shortage { limit, room_bytes, hopeless: true }),
+            None => Ok(()),
+        }
+    }
+
+    /// The nearer of the store's limit and the writer's headroom, and the room under it.
+    fn room(&self, request: &Allocation) -> (Limit, u64) {
+        let committed = self.space.committed_bytes();
+        let headroom = request.room.free_bytes.saturating_add(request.room.arena_backed_bytes);
+        let headroom = (Limit::Headroom, headroom.saturating_sub(committed));
+        let Some(bytes) = self.limit_bytes else { return headroom };
+        let left =
+            bytes.saturating_sub(committed + self.host.table_backed_bytes() + TABLE_GROWTH_BYTES);
+        if left <= headroom.1 { (Limit::Store { bytes }, left) } else { headroom }
+    }
+
+    /// Whole pages are aligned to a page, so that a member can map them on their own.
+    fn alignment(&self, request: &Allocation) -> u64 {
+        let page_bytes = self.space.page_bytes();
+        if request.block_bytes.is_multiple_of(page_bytes) { page_bytes } else { BLOCK_ALIGNMENT }
+    }
+
+    fn grant_warm(&mut self, member: MemberId, request: &Allocation, count: u64) -> Option<Grant> {
+        let bytes = request.block_bytes * count;
+        let start = self.space.find_warm(bytes, self.alignment(request))?;
+        // Even warm blocks need slots, and the table counts towards the limit.
+        let total = || self.space.committed_bytes() + self.host.table_backed_bytes();
+        let fits = self.limit_bytes.is_none_or(|limit| total() <= limit);
+        (fits && self.ledger.has_vacancy())
+            .then(|| self.grant(member, request, start..start + bytes, start + bytes))
+    }
+
+    fn grant_cold(
+        &mut self,
+        member: MemberId,
+        request: &Allocation,
+        count: u64,
+    ) -> Result<Grant, Shortage> {
+        let short = |limit, room_bytes| Shortage { limit, room_bytes, hopeless: false };
+        if !self.ledger.has_vacancy() {
+            return Err(short(Limit::Objects { count: self.table.slot_count() }, 0));
+        }
+        let bytes = request.block_bytes * count;
+        let arena = Limit::Arena { bytes: self.space.arena_bytes() };
+        let start = self.space.find_free(bytes, self.alignment(request)).ok_or(short(arena, 0))?;
+        let blocks = start..start + bytes;
+        let (limit, room_bytes) = self.room(request);
+        // Backing on to the end of a huge page makes the following blocks several times cheaper.
+        let wants_huge =
+            request.huge_pages && self.space.committed_bytes() + bytes >= HUGE_FROM_BYTES;
+        let stretched = wants_huge.then(|| self.space.stretched_end(&blocks, HUGE_PAGE_BYTES));
+        let fits = |end: &u64| {
+            room_bytes > 0
+                && self.space.cold_pages(&(start..*end)).iter().map(size).sum::<u64>() <= room_bytes
+        };
+        let end =
+            stretched.into_iter().chain([blocks.end]).find(fits).ok_or(short(limit, room_bytes))?;
+        Ok(self.grant(member, request, blocks, end))
+    }
+
+    /// Grants `blocks`, or as many as there are slots for. The margin up to `end` stays with the
+    /// first of them until its writer has backed it.
+    fn grant(
+        &mut self,
+        member: MemberId,
+        request: &Allocation,
+        blocks: Range<u64>,
+        end: u64,
+    ) -> Grant {
+        let mut cold = self.space.cold_pages(&(blocks.start..end));
+        self.space.take(self.now, &(blocks.start..end));
+        self.grants += 1;
+        self.cold_granted_bytes += cold.iter().map(size).sum::<u64>();
+        if cold.len() > MAX_COLD_RANGES {
+            let all = cold[0].start..cold[cold.len() - 1].end;
+            cold = vec![all];
+        }
+        let ids: Vec<_> = (blocks.clone().step_by(request.block_bytes as usize))
+            .map_while(|offset| {
+                self.grant_slot(Block::new(offset, request.block_bytes, member), !cold.is_empty())
+            })
+            .collect();
+        let margin = blocks.start + ids.len() as u64 * request.block_bytes..end;
+        match ids.first() {
+            Some(first) if !margin.is_empty() => _ = self.margins.insert(first.slot(), margin),
+            _ => self.space.give_back(margin, self.now),
+        }
+        self.arena_reach = self.arena_reach.max(end.next_multiple_of(self.space.page_bytes()));
+        Grant { blocks: ids, offset: blocks.start, cold }
+    }
+
+    fn grant_slot(&mut self, block: Block, unbacked: bool) -> Option<ObjectId> {
+        let id = self.ledger.grant(block)?;
+        self.table.slot(id.slot())?.grant(id.generation(), block.offset, unbacked);
+        self.table.mark_dirty(id.slot());
+        Some(id)
+    }
+
+    pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Refusal> {
+        self.grant_slot(Block::new(0, 0, member), false).ok_or_else(|| {
+            Refusal::Full(format!("the store has its limit of {} objects", self.table.slot_count()))
+        })
+    }
+
+    /// Warm memory in the wrong places is given back, to be backed again in the right one.
+    fn make_room(&mut self, request: &Allocation, shortage: &Shortage) {
+        if self.space.returning_bytes() == 0
+            && matches!(shortage.limit, Limit::Store { .. } | Limit::Headroom)
+        {
+            let wanted = request.block_bytes + self.space.page_bytes() + TABLE_GROWTH_BYTES;
+            self.space.evict(wanted.saturating_sub(shortage.room_bytes), &mut self.to_punch);
+            self.return_table_pages(0);
+        }
+    }
+}

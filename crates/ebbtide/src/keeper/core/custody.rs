@@ -1,0 +1,160 @@
+//! Holds that the keeper takes as member 0, for names, containers, tickets and jobs.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{Host, Keeper, Millis};
+use crate::protocol::{Nonce, Refusal};
+use crate::sys::process::ProcessId;
+use crate::table::{Hold, MAX_SLOTS, MemberId, ObjectId, Phase, Table};
+
+/// Bounds the keeper's own memory, whatever members ask for.
+const MAX_HOLDS: u64 = 4 * MAX_SLOTS as u64;
+/// How long a job's scope waits for the member that asked to take its own hold.
+const JOB_GRACE_MS: Millis = 2_000;
+
+#[derive(Debug)]
+struct JobScope {
+    scope: ObjectId,
+    root: Option<ProcessId>,
+    /// Until then, or until the root exits, the keeper holds the scope itself.
+    held_until: Option<Millis>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Custody {
+    counts: BTreeMap<ObjectId, u64>,
+    total: u64,
+    /// By the container's slot.
+    nested: BTreeMap<u32, Vec<ObjectId>>,
+    /// By scope and serial number.
+    tickets: BTreeMap<(ObjectId, u64), ObjectId>,
+    last_serial: u64,
+    jobs: HashMap<Nonce, JobScope>,
+}
+
+impl Custody {
+    pub(super) fn release(&mut self, table: Table<'_>, object: ObjectId) {
+        let Some(count) = self.counts.get_mut(&object) else { return };
+        *count -= 1;
+        self.total -= 1;
+        if *count == 0 {
+            self.counts.remove(&object);
+            table.slot(object.slot()).inspect(|slot| slot.release(MemberId::KEEPER, Hold::Ref));
+        }
+    }
+
+    /// Lets go of all that was held on behalf of an object that has just been freed.
+    pub(super) fn release_dependants(&mut self, table: Table<'_>, freed: ObjectId, is_scope: bool) {
+        let mut dependants = self.nested.remove(&freed.slot()).unwrap_or_default();
+        if is_scope {
+            let first = ObjectId::new(freed.slot(), 0);
+            let tickets = self.tickets.range((first, 0)..=(freed, u64::MAX));
+            let keys: Vec<_> = tickets.map(|(key, _)| *key).collect();
+            dependants.extend(keys.iter().filter_map(|key| self.tickets.remove(key)));
+            self.jobs.retain(|_, job| job.scope.slot() != freed.slot());
+        }
+        dependants.into_iter().for_each(|object| self.release(table, object));
+    }
+}
+
+impl<H: Host> Keeper<'_, H> {
+    pub(super) fn hold(&mut self, object: ObjectId) -> Result<(), Refusal> {
+        if self.custody.total >= MAX_HOLDS {
+            let what = "names, refs inside objects and refs in transit";
+            return Err(Refusal::Full(format!("the store has its limit of {MAX_HOLDS} {what}")));
+        }
+        let is_held = self.custody.counts.contains_key(&object)
+            || self
+                .granted_slot(object.slot())
+                .is_some_and(|slot| slot.take(MemberId::KEEPER, Hold::Ref, object.generation()));
+        if !is_held {
+            return Err(Refusal::ObjectGone);
+        }
+        *self.custody.counts.entry(object).or_default() += 1;
+        self.custody.total += 1;
+        Ok(())
+    }
+
+    pub(super) fn nest(&mut self, parent: ObjectId, children: &[ObjectId]) -> Result<(), Refusal> {
+        let slot = self.granted_slot(parent.slot()).ok_or(Refusal::ObjectGone)?;
+        // Only a draft, so that no cycle can form. Adopted, so that we see the moment it ends.
+        let is_draft = |state: crate::table::State| {
+            state.phase() == Phase::Draft && state.generation() == parent.generation()
+        };
+        if !slot.adopt_if(is_draft) {
+            return Err(Refusal::ObjectGone);
+        }
+        for child in children {
+            self.hold(*child)?;
+            self.custody.nested.entry(parent.slot()).or_default().push(*child);
+        }
+        Ok(())
+    }
+
+    pub(super) fn issue_ticket(
+        &mut self,
+        object: ObjectId,
+        scope: ObjectId,
+    ) -> Result<u64, Refusal> {
+        if self.scope_in(scope.slot()) != Some(scope) {
+            return Err(Refusal::ObjectGone);
+        }
+        self.hold(object)?;
+        self.custody.last_serial += 1;
+        self.custody.tickets.insert((scope, self.custody.last_serial), object);
+        Ok(self.custody.last_serial)
+    }
+
+    pub(super) fn redeem_ticket(&mut self, scope: ObjectId, serial: u64) -> bool {
+        let object = self.custody.tickets.remove(&(scope, serial));
+        object.inspect(|object| self.custody.release(self.table, *object)).is_some()
+    }
+
+    /// The scope that a slot has now, if it is a scope's slot.
+    pub(super) fn scope_in(&self, slot: u32) -> Option<ObjectId> {
+        self.ledger.get(slot).filter(|block| block.bytes == 0)?;
+        Some(ObjectId::new(slot, self.table.slot(slot)?.state().generation()))
+    }
+
+    pub(super) fn job_scope(&mut self, job: Nonce, root: ProcessId) -> Result<ObjectId, Refusal> {
+        if let Some(known) = self.custody.jobs.get(&job).map(|job| job.scope)
+            && self
+                .table
+                .slot(known.slot())
+                .is_some_and(|s| s.state().is_sealed(known.generation()))
+        {
+            return Ok(known);
+        }
+        let granted = self.open_scope(MemberId::KEEPER)?;
+        let slot = self.granted_slot(granted.slot()).ok_or(Refusal::ObjectGone)?;
+        if !slot.claim(MemberId::KEEPER, granted.generation()) {
+            return Err(Refusal::ObjectGone);
+        }
+        slot.seal(MemberId::KEEPER);
+        slot.release(MemberId::KEEPER, Hold::View);
+        let scope = ObjectId::new(granted.slot(), granted.generation() + 1);
+        self.custody.counts.insert(scope, 1);
+        self.custody.total += 1;
+        // A root in another PID namespace cannot be watched; the job's members then decide.
+        let root = self.host.can_watch(root).then_some(root);
+        self.custody
+            .jobs
+            .insert(job, JobScope { scope, root, held_until: Some(self.now + JOB_GRACE_MS) });
+        Ok(scope)
+    }
+
+    pub(super) fn release_ended_jobs(&mut self) {
+        let mut ended = Vec::new();
+        for job in self.custody.jobs.values_mut() {
+            let has_ended = |until| match job.root {
+                Some(root) => !self.host.is_running(root),
+                None => until <= self.now,
+            };
+            if job.held_until.is_some_and(has_ended) {
+                job.held_until = None;
+                ended.push(job.scope);
+            }
+        }
+        ended.into_iter().for_each(|scope| self.custody.release(self.table, scope));
+    }
+}

@@ -1,0 +1,180 @@
+//! The keeper's own record of each granted slot, out of any member's reach.
+//!
+//! Slots are handed out lowest first, so that the table stays compact and its pages can go back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::Millis;
+use crate::table::{GROUP_SLOTS, MAX_GENERATION, MemberId, ObjectId};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Block {
+    pub offset: u64,
+    /// Zero for a scope.
+    pub bytes: u64,
+    pub producer: MemberId,
+    /// Nobody will recycle it, so there is no reason to wait before taking it back.
+    pub orphaned: bool,
+    /// The generation that is waiting in the idle list, and since when.
+    pub idle: Option<(u64, Millis)>,
+    /// The generation that is waiting to have its slack cut off.
+    pub oversized: u64,
+}
+
+impl Block {
+    pub(super) fn new(offset: u64, bytes: u64, producer: MemberId) -> Self {
+        Self { offset, bytes, producer, orphaned: bytes == 0, idle: None, oversized: 0 }
+    }
+
+    pub(super) fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.bytes
+    }
+}
+
+#[derive(Debug, Default)]
+struct Group {
+    /// The highest generation that any slot here has had. It outlives the punching of the
+    /// group's page, so that generations never repeat.
+    generation: u64,
+    /// Empty while no slot is granted.
+    blocks: Vec<Option<Block>>,
+    granted: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    groups: Vec<Group>,
+    max_groups: usize,
+    /// Groups with a vacant slot, unless they are being punched.
+    open: BTreeSet<u32>,
+    /// Empty groups whose pages are still backed, and since when.
+    emptied: BTreeMap<u32, Millis>,
+}
+
+fn place(slot: u32) -> (usize, usize) {
+    ((slot / GROUP_SLOTS) as usize, (slot % GROUP_SLOTS) as usize)
+}
+
+impl Ledger {
+    pub(super) fn new(slots: u32) -> Self {
+        let max_groups = (slots / GROUP_SLOTS) as usize;
+        Self { groups: Vec::new(), max_groups, open: BTreeSet::new(), emptied: BTreeMap::new() }
+    }
+
+    pub(super) fn group_count(&self) -> usize {
+        self.groups.len()
+    }
+
+    pub(super) fn has_vacancy(&self) -> bool {
+        !self.open.is_empty() || self.groups.len() < self.max_groups
+    }
+
+    pub(super) fn get(&self, slot: u32) -> Option<&Block> {
+        let (group, position) = place(slot);
+        self.groups.get(group)?.blocks.get(position)?.as_ref()
+    }
+
+    pub(super) fn get_mut(&mut self, slot: u32) -> Option<&mut Block> {
+        let (group, position) = place(slot);
+        self.groups.get_mut(group)?.blocks.get_mut(position)?.as_mut()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &Block)> {
+        (0..).step_by(GROUP_SLOTS as usize).zip(&self.groups).flat_map(|(first, group)| {
+            (first..).zip(&group.blocks).filter_map(|(slot, block)| Some((slot, block.as_ref()?)))
+        })
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (u32, &mut Block)> {
+        (0..).step_by(GROUP_SLOTS as usize).zip(&mut self.groups).flat_map(|(first, group)| {
+            (first..)
+                .zip(&mut group.blocks)
+                .filter_map(|(slot, block)| Some((slot, block.as_mut()?)))
+        })
+    }
+
+    pub(super) fn grant(&mut self, block: Block) -> Option<ObjectId> {
+        if self.open.is_empty() && self.groups.len() < self.max_groups {
+            self.open.insert(self.groups.len() as u32);
+            self.groups.push(Group::default());
+        }
+        let number = *self.open.first()?;
+        let group = &mut self.groups[number as usize];
+        group.blocks.resize(GROUP_SLOTS as usize, None);
+        let position = group.blocks.iter().position(Option::is_none)?;
+        group.blocks[position] = Some(block);
+        group.granted += 1;
+        group.generation += 1;
+        let id = ObjectId::new(number * GROUP_SLOTS + position as u32, group.generation);
+        self.emptied.remove(&number);
+        self.reconsider(number);
+        Some(id)
+    }
+
+    pub(super) fn vacate(&mut self, now: Millis, last: ObjectId) -> Option<Block> {
+        let (number, position) = place(last.slot());
+        let group = self.groups.get_mut(number)?;
+        let block = group.blocks.get_mut(position)?.take()?;
+        group.generation = group.generation.max(last.generation());
+        group.granted -= 1;
+        if group.granted == 0 {
+            group.blocks = Vec::new();
+            self.emptied.insert(number as u32, now);
+        }
+        self.reconsider(number as u32);
+        Some(block)
+    }
+
+    /// A group that has used up its generations is never opened again.
+    fn reconsider(&mut self, number: u32) {
+        let group = &self.groups[number as usize];
+        if group.granted < GROUP_SLOTS && group.generation < MAX_GENERATION - 1 {
+            self.open.insert(number);
+        } else {
+            self.open.remove(&number);
+        }
+    }
+
+    pub(super) fn has_pages_to_return(&self) -> bool {
+        !self.emptied.is_empty()
+    }
+
+    /// Counts every empty group as backed, for when a stale id has touched punched pages.
+    pub(super) fn suspect_all_empty(&mut self) {
+        let empty = self.open.iter().filter(|number| self.groups[**number as usize].granted == 0);
+        self.emptied.extend(empty.map(|number| (*number, 0)));
+    }
+
+    /// Sets aside for punching the groups that emptied by `time`, as ranges of slots. Each takes
+    /// in its punched neighbours, with which it shares pages of hold words.
+    pub(super) fn fence_emptied(&mut self, time: Millis) -> Vec<Range<u32>> {
+        let due: Vec<u32> =
+            self.emptied.iter().filter(|(_, at)| **at <= time).map(|(n, _)| *n).collect();
+        let mut fenced = Vec::new();
+        for number in due {
+            if self.emptied.remove(&number).is_none() {
+                continue;
+            }
+            self.open.remove(&number);
+            let mut join = |number: &u32| {
+                let is_empty = self.groups.get(*number as usize).is_some_and(|g| g.granted == 0);
+                let is_due = self.emptied.get(number).is_none_or(|at| *at <= time);
+                let joins = is_empty && is_due && self.open.remove(number);
+                if joins {
+                    self.emptied.remove(number);
+                }
+                joins
+            };
+            let first = (0..number).rev().take_while(&mut join).last().unwrap_or(number);
+            let last = (number + 1..).take_while(&mut join).last().unwrap_or(number);
+            fenced.push(first * GROUP_SLOTS..(last + 1) * GROUP_SLOTS);
+        }
+        fenced
+    }
+
+    pub(super) fn punched(&mut self, slots: Range<u32>) {
+        (slots.start / GROUP_SLOTS..slots.end / GROUP_SLOTS)
+            .for_each(|number| self.reconsider(number));
+    }
+}

@@ -1,0 +1,310 @@
+//! The keeper's decisions, as a state machine with no system call.
+//!
+//! The driver feeds it requests, ticks and finished punches, each with the time, and collects
+//! its replies. Everything that it reads from the shared table is untrusted.
+#![forbid(unsafe_code)]
+
+mod admission;
+mod ages;
+mod custody;
+mod ledger;
+mod names;
+mod reclaim;
+mod report;
+mod retention;
+mod returning;
+mod runs;
+mod space;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use custody::Custody;
+use ledger::Ledger;
+use names::Names;
+use reclaim::{Agenda, LEAVE_IDLE_MS};
+use returning::Audit;
+pub(crate) use returning::Punch;
+use space::Space;
+
+use super::Config;
+use crate::protocol::{Allocation, Refusal, Reply, Request};
+use crate::sys::process::ProcessId;
+use crate::table::{MemberId, Slot, Table};
+
+/// Milliseconds since the keeper started.
+pub(crate) type Millis = u64;
+/// Names a connection.
+pub(crate) type ClientId = u64;
+
+const WAITING_TICK_MS: Millis = 1;
+const BUSY_TICK_MS: Millis = 100;
+const IDLE_TICK_MS: Millis = 250;
+const URGENT_PROBE_MS: Millis = 10;
+/// Members ask again, with their headroom read afresh, if they want to wait longer.
+const LONGEST_WAIT_MS: Millis = 1_000;
+
+/// All that the keeper needs from the kernel.
+pub(crate) trait Host {
+    fn is_present(&self, member: MemberId) -> bool;
+    fn can_watch(&self, process: ProcessId) -> bool;
+    fn is_running(&self, process: ProcessId) -> bool;
+    fn arena_backed_bytes(&self) -> u64;
+    fn table_backed_bytes(&self) -> u64;
+    /// Of the keeper's own cgroup and the machine.
+    fn headroom_bytes(&self) -> u64;
+    fn pid(&self) -> u32;
+    /// Must not block. The driver hands `punch` back to [`Keeper::punched`].
+    fn start_punch(&mut self, punch: Punch);
+}
+
+#[derive(Debug)]
+enum Awaited {
+    Room(MemberId, Allocation),
+    Name(String),
+    /// The end of this many punches since the start.
+    Punches(u64),
+}
+
+#[derive(Debug)]
+struct Waiter {
+    client: ClientId,
+    awaited: Awaited,
+    deadline: Millis,
+}
+
+pub(crate) struct Keeper<'t, H> {
+    pub(crate) host: H,
+    /// For the driver to send.
+    pub(crate) replies: Vec<(ClientId, Reply)>,
+    table: Table<'t>,
+    now: Millis,
+    limit_bytes: Option<u64>,
+    space: Space,
+    ledger: Ledger,
+    custody: Custody,
+    names: Names,
+    idle: Agenda,
+    oversized: Agenda,
+    /// Pages that a block's writer is backing beyond the block, by slot.
+    margins: BTreeMap<u32, Range<u64>>,
+    waiters: Vec<Waiter>,
+    to_punch: Vec<Range<u64>>,
+    punches_started: u64,
+    punches_running: u64,
+    audit: Audit,
+    /// Nothing beyond this offset has ever been granted.
+    arena_reach: u64,
+    ticked_at: Millis,
+    probed_at: Millis,
+    probe_soon: bool,
+    grants: u64,
+    cold_granted_bytes: u64,
+}
+
+impl<'t, H: Host> Keeper<'t, H> {
+    pub(crate) fn new(
+        host: H,
+        table: Table<'t>,
+        config: Config,
+        arena_bytes: u64,
+        page_bytes: u64,
+    ) -> Self {
+        Self {
+            host,
+            replies: Vec::new(),
+            table,
+            now: 0,
+            limit_bytes: config.limit_bytes,
+            space: Space::new(arena_bytes, page_bytes, config.retain),
+            ledger: Ledger::new(table.slot_count()),
+            custody: Custody::default(),
+            names: Names::default(),
+            idle: Agenda::new(),
+            oversized: Agenda::new(),
+            margins: BTreeMap::new(),
+            waiters: Vec::new(),
+            to_punch: Vec::new(),
+            punches_started: 0,
+            punches_running: 0,
+            audit: Audit::default(),
+            arena_reach: 0,
+            ticked_at: 0,
+            probed_at: 0,
+            probe_soon: false,
+            grants: 0,
+            cold_granted_bytes: 0,
+        }
+    }
+
+    /// Each request gets one reply, now or after a later call.
+    pub(crate) fn handle(&mut self, now: Millis, client: ClientId, request: Request) {
+        self.now = now;
+        self.expire_names();
+        let names_something = matches!(request, Request::SetName { .. });
+        match self.answer(client, request) {
+            Ok(reply) => self.replies.extend(reply.map(|reply| (client, reply))),
+            Err(refusal) => self.replies.push((client, Reply::Refused(refusal))),
+        }
+        if names_something {
+            self.serve_waiters();
+        }
+        self.flush_punches();
+    }
+
+    fn answer(&mut self, client: ClientId, request: Request) -> Result<Option<Reply>, Refusal> {
+        Ok(Some(match request {
+            Request::Allocate(request) => {
+                let (member, wait_ms) = (admission::check(&request)?, request.wait_ms);
+                return Ok(self.wait(client, Awaited::Room(member, request), wait_ms));
+            }
+            Request::Lookup { name, wait_ms } => {
+                return Ok(self.wait(client, Awaited::Name(name), wait_ms));
+            }
+            Request::Trim => {
+                self.trim();
+                self.flush_punches();
+                return Ok(self.wait(client, Awaited::Punches(self.punches_started), 0));
+            }
+            Request::OpenScope { member } => Reply::Object(Some(
+                self.open_scope(MemberId::new(member).unwrap_or(MemberId::KEEPER))?,
+            )),
+            Request::JobScope { job, root } => Reply::Object(Some(self.job_scope(job, root)?)),
+            Request::Nest { parent, children } => {
+                self.nest(parent, &children).map(|()| Reply::Done(true))?
+            }
+            Request::IssueTicket { object, scope } => {
+                Reply::Serial(self.issue_ticket(object, scope)?)
+            }
+            Request::RedeemTicket { scope, serial } => {
+                Reply::Done(self.redeem_ticket(scope, serial))
+            }
+            Request::SetName { name, object, ttl_ms } => {
+                self.set_name(&name, object, ttl_ms).map(|()| Reply::Done(true))?
+            }
+            Request::Delete { name } => Reply::Done(self.delete_name(&name)),
+            Request::List { after } => Reply::Names(self.list_names(&after)),
+            Request::Stats => {
+                self.probe();
+                self.sweep();
+                Reply::Stats(self.stats())
+            }
+            Request::Holders => Reply::Holders(self.largest_holders()),
+            Request::Hello { .. } | Request::Join { .. } => {
+                return Err(Refusal::Protocol("the handshake is already over".into()));
+            }
+        }))
+    }
+
+    fn wait(&mut self, client: ClientId, awaited: Awaited, wait_ms: u16) -> Option<Reply> {
+        let deadline = self.now + Millis::from(wait_ms).min(LONGEST_WAIT_MS);
+        let waiter = Waiter { client, awaited, deadline };
+        let reply = self.try_to_serve(&waiter);
+        self.waiters.extend(reply.is_none().then_some(waiter));
+        reply
+    }
+
+    fn try_to_serve(&mut self, waiter: &Waiter) -> Option<Reply> {
+        let is_due = waiter.deadline <= self.now;
+        match &waiter.awaited {
+            Awaited::Room(member, request) => match self.allocate(*member, request) {
+                Ok(grant) => Some(Reply::Granted(grant)),
+                Err(shortage) => {
+                    // Room that is already on its way is worth waiting for, even with no timeout.
+                    let is_coming = self.punches_running > 0 || !self.to_punch.is_empty();
+                    let is_overdue = waiter.deadline + LONGEST_WAIT_MS <= self.now;
+                    let gives_up = shortage.hopeless || is_overdue || (is_due && !is_coming);
+                    gives_up.then_some(Reply::Short(shortage))
+                }
+            },
+            Awaited::Name(name) => {
+                let object = self.names.lookup(name);
+                (object.is_some() || is_due).then_some(Reply::Object(object))
+            }
+            Awaited::Punches(count) => {
+                (self.punches_started - self.punches_running >= *count).then_some(Reply::Done(true))
+            }
+        }
+    }
+
+    fn serve_waiters(&mut self) {
+        for waiter in std::mem::take(&mut self.waiters) {
+            match self.try_to_serve(&waiter) {
+                Some(reply) => self.replies.push((waiter.client, reply)),
+                None => self.waiters.push(waiter),
+            }
+        }
+        self.flush_punches();
+    }
+
+    /// A closed connection often means a death, but only the member's lock can tell.
+    pub(crate) fn disconnected(&mut self, client: ClientId) {
+        self.waiters.retain(|waiter| waiter.client != client);
+        self.probe_soon = true;
+    }
+
+    pub(crate) fn next_tick(&self) -> Millis {
+        let wake = |waiter: &Waiter| match waiter.awaited {
+            // Releases make no system call, so nothing but looking will show them.
+            Awaited::Room(..) => self.ticked_at + WAITING_TICK_MS,
+            Awaited::Name(_) => waiter.deadline,
+            Awaited::Punches(_) => Millis::MAX,
+        };
+        let is_busy = self.probe_soon || !self.idle.is_empty() || self.space.aging_bytes() > 0;
+        let routine = self.ticked_at + if is_busy { BUSY_TICK_MS } else { IDLE_TICK_MS };
+        self.waiters.iter().map(wake).fold(routine, Millis::min)
+    }
+
+    pub(crate) fn tick(&mut self, now: Millis) {
+        let is_routine = now / BUSY_TICK_MS != self.ticked_at / BUSY_TICK_MS;
+        (self.now, self.ticked_at) = (now, now);
+        self.expire_names();
+        if is_routine {
+            // A probe costs more with each member, so with hundreds it is made less often.
+            // Whoever needs room or figures gets a fresh one.
+            let probe_interval_ms = IDLE_TICK_MS + 3 * self.member_count().min(500) as Millis;
+            if std::mem::take(&mut self.probe_soon) || self.probed_at + probe_interval_ms <= now {
+                self.probe();
+            }
+            self.sweep();
+            let leave_ms = LEAVE_IDLE_MS.min(self.space.base_retention_ms());
+            self.take_idle(leave_ms);
+            self.cut_slack(LEAVE_IDLE_MS);
+            self.return_expired();
+            self.yield_to_pressure();
+            self.audit();
+        }
+        self.serve_waiters();
+    }
+
+    pub(crate) fn member_count(&self) -> usize {
+        self.table.members().count()
+    }
+
+    /// Finds out which members and jobs have ended.
+    pub(crate) fn probe(&mut self) {
+        self.bury_dead();
+        self.release_ended_jobs();
+    }
+
+    /// Makes warm all that could be.
+    fn gather(&mut self) {
+        if self.probed_at + URGENT_PROBE_MS <= self.now {
+            self.probe();
+        }
+        self.sweep();
+        self.take_idle(0);
+        self.cut_slack(0);
+    }
+
+    /// Only granted slots are ever read, because reading a punched one would back its page.
+    fn granted_slot(&self, index: u32) -> Option<Slot<'t>> {
+        self.ledger.get(index).and(self.table.slot(index))
+    }
+
+    fn granted_slots(&self) -> impl Iterator<Item = (u32, Slot<'t>)> {
+        self.ledger.iter().filter_map(|(index, _)| Some((index, self.table.slot(index)?)))
+    }
+}

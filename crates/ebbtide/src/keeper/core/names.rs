@@ -1,0 +1,92 @@
+//! Names, each of which holds an object until it is deleted, replaced or expired.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Host, Keeper, Millis};
+use crate::protocol::{MAX_MESSAGE_BYTES, NamedObject, Refusal, check_name};
+use crate::table::{MAX_SLOTS, ObjectId};
+
+const MAX_NAMES: usize = MAX_SLOTS as usize;
+/// The most that an entry of a listing takes besides its name.
+const ENTRY_BYTES: usize = 64;
+
+#[derive(Debug)]
+struct Entry {
+    object: ObjectId,
+    named_at: Millis,
+    expires_at: Option<Millis>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Names {
+    entries: BTreeMap<Arc<str>, Entry>,
+    expiries: BTreeSet<(Millis, Arc<str>)>,
+}
+
+impl Names {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn lookup(&self, name: &str) -> Option<ObjectId> {
+        self.entries.get(name).map(|entry| entry.object)
+    }
+}
+
+impl<H: Host> Keeper<'_, H> {
+    pub(super) fn set_name(
+        &mut self,
+        name: &str,
+        object: ObjectId,
+        ttl_ms: Option<u64>,
+    ) -> Result<(), Refusal> {
+        check_name(name).map_err(|error| Refusal::Protocol(error.to_string()))?;
+        if self.names.len() >= MAX_NAMES && self.names.lookup(name).is_none() {
+            return Err(Refusal::Full(format!("the store has its limit of {MAX_NAMES} names")));
+        }
+        self.hold(object)?;
+        self.delete_name(name);
+        let name = Arc::<str>::from(name);
+        let expires_at = ttl_ms.map(|ttl_ms| self.now.saturating_add(ttl_ms));
+        self.names.expiries.extend(expires_at.map(|time| (time, name.clone())));
+        self.names.entries.insert(name, Entry { object, named_at: self.now, expires_at });
+        Ok(())
+    }
+
+    pub(super) fn delete_name(&mut self, name: &str) -> bool {
+        let Some((name, entry)) = self.names.entries.remove_entry(name) else { return false };
+        if let Some(time) = entry.expires_at {
+            self.names.expiries.remove(&(time, name));
+        }
+        self.custody.release(self.table, entry.object);
+        true
+    }
+
+    pub(super) fn expire_names(&mut self) {
+        while let Some((_, name)) = self.names.expiries.first().filter(|(at, _)| *at <= self.now) {
+            self.delete_name(&name.clone());
+        }
+    }
+
+    pub(super) fn list_names(&self, after: &str) -> Vec<NamedObject> {
+        let mut page_bytes = ENTRY_BYTES;
+        let following =
+            self.names.entries.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        let page = following.take_while(|(name, _)| {
+            page_bytes += name.len() + ENTRY_BYTES;
+            page_bytes <= MAX_MESSAGE_BYTES
+        });
+        page.map(|(name, entry)| NamedObject {
+            name: name.to_string(),
+            bytes: self.live_bytes_in(entry.object.slot()),
+            age: Duration::from_millis(self.now - entry.named_at),
+            expires_in: entry
+                .expires_at
+                .map(|at| Duration::from_millis(at.saturating_sub(self.now))),
+        })
+        .collect()
+    }
+}

@@ -1,0 +1,105 @@
+//! How long warm memory is kept, learned from demand that comes back.
+//!
+//! Memory that expires leaves a *ghost*. When cold memory is then needed, or old warm memory is
+//! reused, the demand has returned after a gap, and a *lesson* says to keep that much for twice
+//! the gap. Each return teaches anew, and lessons that are not repeated fade.
+
+use std::collections::VecDeque;
+
+use super::Millis;
+use crate::Retain;
+use crate::units::millis;
+
+const BASE_MS: Millis = 2_000;
+/// Just under the promised minute, since a release is noticed and acted on a tick late.
+const LONGEST_MS: Millis = 59_000;
+const FADE_MS: Millis = 300_000;
+/// Ghosts and lessons this close in time count as one, which bounds their number.
+const MERGE_MS: Millis = 500;
+
+#[derive(Debug)]
+struct Ghost {
+    used_at: Millis,
+    bytes: u64,
+}
+
+/// Since `began`, `bytes` of the memory that was idle then has been wanted again.
+#[derive(Debug)]
+struct Lesson {
+    began: Millis,
+    bytes: u64,
+    keep_ms: Millis,
+}
+
+#[derive(Debug)]
+pub(super) struct Retention {
+    base_ms: Millis,
+    learns: bool,
+    ghosts: VecDeque<Ghost>,
+    lessons: VecDeque<Lesson>,
+}
+
+impl Retention {
+    pub(super) fn new(retain: Retain) -> Self {
+        let (base_ms, learns) = match retain {
+            Retain::Adaptive => (BASE_MS, true),
+            Retain::For(duration) => (millis(duration), false),
+            Retain::Forever => (Millis::MAX, false),
+        };
+        Self { base_ms, learns, ghosts: VecDeque::new(), lessons: VecDeque::new() }
+    }
+
+    /// How long all freed memory is kept.
+    pub(super) fn base_ms(&self) -> Millis {
+        self.base_ms
+    }
+
+    /// How much may stay once it has been idle for `idle_ms`, which is past the base time.
+    pub(super) fn allowance_bytes(&self, now: Millis, idle_ms: Millis) -> u64 {
+        let fresh = self.lessons.iter().filter(|lesson| now < lesson.began + FADE_MS);
+        let lasting = fresh.filter(|lesson| idle_ms < lesson.keep_ms);
+        lasting.map(|lesson| lesson.bytes).max().unwrap_or(0)
+    }
+
+    pub(super) fn note_expired(&mut self, bytes: u64, used_at: Millis) {
+        match self.ghosts.back_mut() {
+            Some(last) if last.used_at.abs_diff(used_at) < MERGE_MS => last.bytes += bytes,
+            _ => self.ghosts.push_back(Ghost { used_at, bytes }),
+        }
+        self.ghosts.retain(|ghost| used_at < ghost.used_at + LONGEST_MS);
+    }
+
+    pub(super) fn note_cold(&mut self, now: Millis, mut bytes: u64) {
+        while bytes > 0
+            && let Some(Ghost { used_at, bytes: ghost_bytes }) = self.ghosts.pop_back()
+        {
+            let returned = bytes.min(ghost_bytes);
+            self.note_reused(now, returned, used_at);
+            bytes -= returned;
+            if returned < ghost_bytes {
+                self.ghosts.push_back(Ghost { used_at, bytes: ghost_bytes - returned });
+            }
+        }
+    }
+
+    pub(super) fn note_reused(&mut self, now: Millis, bytes: u64, used_at: Millis) {
+        let gap_ms = now.saturating_sub(used_at);
+        if !self.learns || !(BASE_MS..=LONGEST_MS).contains(&gap_ms) {
+            return;
+        }
+        self.lessons.retain(|lesson| now < lesson.began + FADE_MS);
+        let same_round = |lesson: &Lesson| lesson.began > used_at || now < lesson.began + MERGE_MS;
+        if !self.lessons.back().is_some_and(same_round) {
+            self.lessons.push_back(Lesson { began: now, bytes: 0, keep_ms: 0 });
+        }
+        for lesson in self.lessons.iter_mut().filter(|lesson| same_round(lesson)) {
+            lesson.bytes += bytes;
+            lesson.keep_ms = lesson.keep_ms.max((2 * gap_ms).min(LONGEST_MS));
+        }
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.ghosts.clear();
+        self.lessons.clear();
+    }
+}

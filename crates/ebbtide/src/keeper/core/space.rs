@@ -1,0 +1,192 @@
+//! The arena's extent map: which bytes are free, and which of those are still backed.
+//!
+//! Every byte is granted, warm, cold, or on its way to being punched. Cold memory is whole pages.
+
+use std::ops::Range;
+
+use super::Millis;
+use super::ages::Ages;
+use super::retention::Retention;
+use super::runs::{Runs, inner, outer, overlap, size};
+use crate::Retain;
+
+/// How many of the newest warm pieces to try before settling for any that fits.
+const NEWEST_TRIED: usize = 32;
+
+#[derive(Debug)]
+pub(super) struct Space {
+    arena_bytes: u64,
+    page_bytes: u64,
+    /// Warm or cold.
+    free: Runs,
+    warm: Runs,
+    /// Covers `warm`, but for expired scraps of pages that something else is using.
+    ages: Ages,
+    retention: Retention,
+    returning_bytes: u64,
+}
+
+impl Space {
+    pub(super) fn new(arena_bytes: u64, page_bytes: u64, retain: Retain) -> Self {
+        let mut free = Runs::default();
+        free.insert(0..arena_bytes);
+        let (warm, ages, retention) = (Runs::default(), Ages::default(), Retention::new(retain));
+        Self { arena_bytes, page_bytes, free, warm, ages, retention, returning_bytes: 0 }
+    }
+
+    pub(super) fn arena_bytes(&self) -> u64 {
+        self.arena_bytes
+    }
+
+    pub(super) fn page_bytes(&self) -> u64 {
+        self.page_bytes
+    }
+
+    pub(super) fn base_retention_ms(&self) -> Millis {
+        self.retention.base_ms()
+    }
+
+    /// What is backed, or promised to a writer that will back it.
+    pub(super) fn committed_bytes(&self) -> u64 {
+        self.arena_bytes - (self.free.bytes() - self.warm.bytes())
+    }
+
+    pub(super) fn returning_bytes(&self) -> u64 {
+        self.returning_bytes
+    }
+
+    /// Warm memory that has yet to expire.
+    pub(super) fn aging_bytes(&self) -> u64 {
+        self.ages.bytes_unused_since(Millis::MAX - 1)
+    }
+
+    pub(super) fn warm_page_bytes(&self) -> u64 {
+        self.warm.iter().map(|run| size(&inner(&run, self.page_bytes))).sum()
+    }
+
+    /// A start for `bytes` that is all warm, and as recently used as can be found.
+    pub(super) fn find_warm(&self, bytes: u64, alignment: u64) -> Option<u64> {
+        let mut newest = self.ages.starts_newest_first().take(NEWEST_TRIED);
+        newest
+            .find_map(|start| place_near(start, &self.warm.containing(start)?, bytes, alignment))
+            .or_else(|| self.warm.best_fit(bytes, alignment))
+    }
+
+    /// A start for `bytes`, on top of the largest warm run if there is room around it.
+    pub(super) fn find_free(&self, bytes: u64, alignment: u64) -> Option<u64> {
+        let over_warm = self.warm.largest().and_then(|warm| {
+            place_near(warm.start, &self.free.containing(warm.start)?, bytes, alignment)
+        });
+        // A start inside a cold page would leave the rest of that page unaccounted for.
+        let is_sound = |start: &u64| {
+            start.is_multiple_of(self.page_bytes) || self.warm.containing(*start).is_some()
+        };
+        over_warm.filter(is_sound).or_else(|| self.free.best_fit(bytes, alignment))
+    }
+
+    /// Where a free `range` would end if it were stretched over free memory to a whole `unit`.
+    pub(super) fn stretched_end(&self, range: &Range<u64>, unit: u64) -> u64 {
+        let end = range.end.next_multiple_of(unit);
+        let is_free = self.free.containing(range.start).is_some_and(|run| end <= run.end);
+        if is_free { end } else { range.end }
+    }
+
+    /// The pages that a free `range` needs backed.
+    pub(super) fn cold_pages(&self, range: &Range<u64>) -> Vec<Range<u64>> {
+        self.warm.gaps(range).iter().map(|gap| outer(gap, self.page_bytes)).collect()
+    }
+
+    pub(super) fn take(&mut self, now: Millis, range: &Range<u64>) {
+        let cold = self.cold_pages(range);
+        self.free.remove(range);
+        self.warm.remove(range);
+        for (bytes, used_at) in self.ages.remove(range) {
+            self.retention.note_reused(now, bytes, used_at);
+        }
+        self.retention.note_cold(now, cold.iter().map(size).sum());
+        if let Some(last) = cold.last() {
+            self.warm.insert(range.end..last.end);
+            self.ages.insert(range.end..last.end, now);
+        }
+    }
+
+    pub(super) fn give_back(&mut self, range: Range<u64>, used_at: Millis) {
+        self.free.insert(range.clone());
+        self.warm.insert(range.clone());
+        self.ages.insert(range, used_at);
+    }
+
+    /// Sets aside, for punching, the warm memory whose time is up.
+    pub(super) fn expire(&mut self, now: Millis, punches: &mut Vec<Range<u64>>) {
+        let Some(cutoff) = now.checked_sub(self.retention.base_ms()) else { return };
+        let mut overdue_bytes = self.ages.bytes_unused_since(cutoff);
+        while let Some((piece, used_at)) = self.ages.oldest()
+            && used_at <= cutoff
+        {
+            let allowance = self.retention.allowance_bytes(now, now - used_at);
+            let bytes = overdue_bytes.saturating_sub(allowance).min(size(&piece));
+            if bytes == 0 {
+                break;
+            }
+            overdue_bytes -= bytes;
+            let punched_bytes = self.discard(&(piece.end - bytes..piece.end), punches);
+            self.retention.note_expired(punched_bytes, used_at);
+        }
+    }
+
+    /// Sets aside at least `bytes` of warm memory if there is that much, oldest first.
+    pub(super) fn evict(&mut self, mut bytes: u64, punches: &mut Vec<Range<u64>>) {
+        while bytes > 0
+            && let Some((piece, _)) = self.ages.oldest()
+        {
+            let part = piece.end - bytes.min(size(&piece))..piece.end;
+            bytes = bytes.saturating_sub(self.discard(&part, punches));
+        }
+    }
+
+    pub(super) fn forget_demand(&mut self) {
+        self.retention.forget();
+    }
+
+    /// Sets aside every wholly warm page that the warm `range` touches, and returns their size.
+    pub(super) fn discard(&mut self, range: &Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
+        self.ages.remove(range);
+        let Some(run) = self.warm.containing(range.start) else { return 0 };
+        let pages = overlap(&outer(range, self.page_bytes), &inner(&run, self.page_bytes));
+        if pages.is_empty() {
+            return 0;
+        }
+        self.ages.remove(&pages);
+        self.warm.remove(&pages);
+        self.fence(pages, punches)
+    }
+
+    /// Sets aside the cold memory below `end`, to punch again what the kernel did not let go of.
+    pub(super) fn fence_cold(&mut self, end: u64, punches: &mut Vec<Range<u64>>) {
+        let free =
+            self.free.iter().map(|run| overlap(&run, &(0..end))).filter(|run| !run.is_empty());
+        for pages in free.flat_map(|run| self.warm.gaps(&run)).collect::<Vec<_>>() {
+            self.fence(pages, punches);
+        }
+    }
+
+    fn fence(&mut self, pages: Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
+        let bytes = size(&pages);
+        self.free.remove(&pages);
+        self.returning_bytes += bytes;
+        punches.push(pages);
+        bytes
+    }
+
+    pub(super) fn punched(&mut self, pages: Range<u64>) {
+        self.returning_bytes -= size(&pages);
+        self.free.insert(pages);
+    }
+}
+
+/// An aligned start for `bytes` inside `run`, at `near` or as little before it as will fit.
+fn place_near(near: u64, run: &Range<u64>, bytes: u64, alignment: u64) -> Option<u64> {
+    let latest = run.end.checked_sub(bytes)?;
+    let start = near.next_multiple_of(alignment).min(latest - latest % alignment);
+    (start >= run.start).then_some(start)
+}

@@ -1,0 +1,123 @@
+//! One client's socket: the handshake, and then one request at a time.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use super::host::Files;
+use crate::keeper::core::Millis;
+use crate::protocol::{GREETING, Inbox, Nonce, Refusal, Reply, Request, Secret, Side, encode};
+use crate::sys::{self, socket};
+
+const HANDSHAKE_MS: Millis = 30_000;
+
+/// What a client must show, and what it then gets.
+pub(super) struct Door<'a> {
+    pub files: &'a Files,
+    pub secret: Option<Secret>,
+}
+
+/// The connection is to be closed. The client has been told why, if it is listening.
+pub(super) struct Closed;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    New,
+    Challenged(Nonce),
+    /// The right user, without the secret.
+    Observer,
+    Member,
+}
+
+pub(super) struct Connection {
+    socket: OwnedFd,
+    inbox: Inbox,
+    stage: Stage,
+    awaits_reply: bool,
+    heard_at: Millis,
+}
+
+impl Door<'_> {
+    pub(super) fn admit(&self, socket: OwnedFd, now: Millis) -> Option<Connection> {
+        // Sent before anything is read, so that a client of any version learns ours.
+        socket::send(socket.as_fd(), &GREETING, &[]).ok()?;
+        let peer = socket::peer_uid(socket.as_fd()).ok()?;
+        let inbox = Inbox::default();
+        let connection =
+            Connection { socket, inbox, stage: Stage::New, awaits_reply: false, heard_at: now };
+        let owner = rustix::process::geteuid().as_raw();
+        if peer == owner || (peer == 0 && self.secret.is_none()) {
+            return Some(connection);
+        }
+        connection.refuse(Refusal::AccessDenied(format!(
+            "the store belongs to user {owner}, and this process runs as user {peer}"
+        )));
+        None
+    }
+}
+
+impl Connection {
+    /// `None` while closing it would lose a reply.
+    pub(super) fn idle_since(&self) -> Option<Millis> {
+        (!self.awaits_reply).then_some(self.heard_at)
+    }
+
+    pub(super) fn has_stalled(&self, now: Millis) -> bool {
+        self.stage != Stage::Member && self.heard_at + HANDSHAKE_MS < now
+    }
+
+    /// Reads what has arrived, and returns a request for the core once one is complete.
+    pub(super) fn read(&mut self, door: &Door<'_>, now: Millis) -> Result<Option<Request>, Closed> {
+        socket::receive(self.socket.as_fd(), &mut self.inbox.bytes, None).map_err(|_| Closed)?;
+        self.heard_at = now;
+        let request =
+            self.inbox.next().map_err(|error| self.refuse(Refusal::Protocol(error.to_string())))?;
+        let Some(request) = request else { return Ok(None) };
+        if self.awaits_reply || !self.inbox.bytes.is_empty() {
+            return Err(self.refuse(Refusal::Protocol("send one request at a time".into())));
+        }
+        match (self.stage, request) {
+            (Stage::Member, request) | (Stage::Observer, request @ Request::Stats) => {
+                self.awaits_reply = true;
+                return Ok(Some(request));
+            }
+            (Stage::New, Request::Hello { challenge }) => {
+                let proof = door.secret.map(|secret| secret.prove(Side::Keeper, &challenge));
+                let challenge = sys::random().map_err(|_| Closed)?;
+                self.stage = Stage::Challenged(challenge);
+                self.send(&Reply::Challenge { proof, challenge }, &[])?;
+            }
+            (Stage::Challenged(challenge), Request::Join { proof }) => {
+                let is_proven = |secret: Secret| {
+                    proof.is_some_and(|p| secret.verify(Side::Member, &challenge, &p))
+                };
+                let is_member = door.secret.is_none_or(is_proven);
+                self.stage = if is_member { Stage::Member } else { Stage::Observer };
+                let files = [door.files.arena.as_fd(), door.files.table.as_fd()];
+                self.send(
+                    &Reply::Welcome(door.files.welcome),
+                    if is_member { &files } else { &[] },
+                )?;
+            }
+            (Stage::Observer, _) => {
+                let why = "without its job's secret, a private store gives statistics only";
+                return Err(self.refuse(Refusal::AccessDenied(why.into())));
+            }
+            _ => return Err(self.refuse(Refusal::Protocol("finish the handshake first".into()))),
+        }
+        Ok(None)
+    }
+
+    pub(super) fn answer(&mut self, reply: &Reply) -> Result<(), Closed> {
+        self.awaits_reply = false;
+        self.send(reply, &[])
+    }
+
+    fn refuse(&self, refusal: Refusal) -> Closed {
+        let _ = self.send(&Reply::Refused(refusal), &[]);
+        Closed
+    }
+
+    fn send(&self, reply: &Reply, fds: &[BorrowedFd<'_>]) -> Result<(), Closed> {
+        socket::send(self.socket.as_fd(), &encode(reply).map_err(|_| Closed)?, fds)
+            .map_err(|_| Closed)
+    }
+}

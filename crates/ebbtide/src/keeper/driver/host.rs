@@ -1,0 +1,149 @@
+//! A store's files, and the real kernel behind the core's `Host`.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, mpsc};
+
+use ebbtide_memory::Gauge;
+use rustix::event::EventfdFlags;
+use rustix::process::{Resource, getrlimit};
+
+use crate::error::Context;
+use crate::keeper::Config;
+use crate::keeper::core::{Host, Punch};
+use crate::protocol::Welcome;
+use crate::sys::process::ProcessId;
+use crate::sys::{self, HUGE_PAGE_BYTES, SharedWords};
+use crate::table::{MAX_SLOTS, MemberId, Table};
+use crate::units::GIB;
+use crate::{Error, Result, Size};
+
+/// Address space is free, and a roomy arena does not fragment.
+const ARENA_PER_LIMIT: u64 = 4;
+const MAX_ARENA_BYTES: u64 = 16 * 1024 * GIB;
+const MIN_SLOTS: u32 = 1024;
+
+pub(super) struct Files {
+    pub arena: Arc<OwnedFd>,
+    pub table: Arc<OwnedFd>,
+    pub words: Arc<SharedWords>,
+    pub welcome: Welcome,
+}
+
+impl Files {
+    pub(super) fn create(config: Config) -> Result<Self> {
+        // Members map the arena twice and the table once, under the limits that we inherited.
+        let allowed = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
+        let max_file_bytes = allowed(Resource::Fsize).min(allowed(Resource::As) / 8);
+        let capacity_bytes = Gauge::of_this_process().capacity_bytes();
+        let wanted_bytes =
+            config.limit_bytes.unwrap_or(capacity_bytes).saturating_mul(ARENA_PER_LIMIT);
+        let arena_bytes = wanted_bytes.clamp(GIB, MAX_ARENA_BYTES).min(max_file_bytes);
+        let arena_bytes = arena_bytes - arena_bytes % HUGE_PAGE_BYTES;
+
+        let table_bytes = |slots| Table::word_count(slots) as u64 * 8;
+        let slots = std::iter::successors(Some(MAX_SLOTS), |slots| Some(slots / 2))
+            .take_while(|slots| *slots >= MIN_SLOTS && arena_bytes > 0)
+            .find(|slots| table_bytes(*slots) <= max_file_bytes)
+            .ok_or_else(|| {
+                Error::StoreFull(format!(
+                    "`ulimit -f` and `ulimit -v` allow files of only {}. Raise them.",
+                    Size(max_file_bytes)
+                ))
+            })?;
+
+        let arena = sys::create_memfd("ebbtide-arena", arena_bytes).context("create the arena")?;
+        let table =
+            sys::create_memfd("ebbtide-table", table_bytes(slots)).context("create the table")?;
+        let words = SharedWords::map(table.as_fd(), table_bytes(slots)).context("map the table")?;
+        let store_id = u64::from_le_bytes(sys::random().context("get random bytes")?);
+        let welcome = Welcome { store_id, arena_bytes, slots };
+        Ok(Self { arena: arena.into(), table: table.into(), words: words.into(), welcome })
+    }
+
+    pub(super) fn table(&self) -> Table<'_> {
+        Table::new(self.words.words(), self.welcome.slots)
+    }
+}
+
+pub(super) struct Linux {
+    arena: Arc<OwnedFd>,
+    table: Arc<OwnedFd>,
+    gauge: Gauge,
+    to_punch: mpsc::Sender<Punch>,
+    punched: mpsc::Receiver<Punch>,
+    punch_signal: Arc<OwnedFd>,
+}
+
+impl Linux {
+    /// Punching has its own thread, because a writer can hold the file's lock for half a second.
+    pub(super) fn new(files: &Files) -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let punch_signal = Arc::new(rustix::event::eventfd(0, flags).context("create an eventfd")?);
+        let (to_punch, orders) = mpsc::channel::<Punch>();
+        let (report, punched) = mpsc::channel();
+        let (arena, table, signal) =
+            (files.arena.clone(), files.table.clone(), punch_signal.clone());
+        let puncher = move || {
+            for punch in orders {
+                for (file, holes) in [(&arena, &punch.arena), (&table, &punch.table)] {
+                    // A failure leaves the pages backed, which the core's audit finds and retries.
+                    holes.iter().for_each(|hole| _ = sys::punch(file, hole));
+                }
+                let _ = report.send(punch);
+                let _ = rustix::io::write(&signal, &1u64.to_ne_bytes());
+            }
+        };
+        std::thread::Builder::new()
+            .name("puncher".into())
+            .spawn(puncher)
+            .context("start a thread")?;
+        let (arena, table, gauge) =
+            (files.arena.clone(), files.table.clone(), Gauge::of_this_process());
+        Ok(Self { arena, table, gauge, to_punch, punched, punch_signal })
+    }
+
+    /// Readable when there are finished punches.
+    pub(super) fn punch_signal(&self) -> BorrowedFd<'_> {
+        self.punch_signal.as_fd()
+    }
+
+    pub(super) fn finished_punches(&self) -> Vec<Punch> {
+        let _ = rustix::io::read(&self.punch_signal, &mut [0; 8]);
+        self.punched.try_iter().collect()
+    }
+}
+
+impl Host for Linux {
+    fn is_present(&self, member: MemberId) -> bool {
+        sys::is_present(self.table.as_fd(), member.index())
+    }
+
+    fn can_watch(&self, process: ProcessId) -> bool {
+        process.is_visible() && process.is_running()
+    }
+
+    fn is_running(&self, process: ProcessId) -> bool {
+        process.is_running()
+    }
+
+    fn arena_backed_bytes(&self) -> u64 {
+        sys::backed_bytes(&self.arena).unwrap_or(0)
+    }
+
+    fn table_backed_bytes(&self) -> u64 {
+        sys::backed_bytes(&self.table).unwrap_or(0)
+    }
+
+    fn headroom_bytes(&self) -> u64 {
+        self.gauge.read().free_bytes
+    }
+
+    fn pid(&self) -> u32 {
+        std::process::id()
+    }
+
+    fn start_punch(&mut self, punch: Punch) {
+        // The thread ends only when this sender is dropped.
+        let _ = self.to_punch.send(punch);
+    }
+}

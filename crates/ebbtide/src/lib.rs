@@ -1,0 +1,62 @@
+//! A shared-memory object store for multi-process data pipelines.
+//!
+//! A store lives in its own process, the keeper, and its members read and write objects in
+//! shared memory. An object is freed when its last [`Ref`] or [`View`] is dropped, in whichever
+//! process and however that process ends.
+//!
+//! ```no_run
+//! let store = ebbtide::Store::connect()?;
+//!
+//! let mut draft = store.create(5)?;
+//! draft.copy_from_slice(b"hello");
+//! let greeting = draft.seal()?;
+//!
+//! assert_eq!(&*store.get(&greeting)?, b"hello");
+//! store.set_name("greeting", &greeting, None)?;
+//! # Ok::<(), ebbtide::Error>(())
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("ebbtide runs on 64-bit little-endian Linux only");
+
+// The model checker swaps the table's atomics for its own, which cannot live in shared memory.
+#[cfg(not(all(test, loom)))]
+mod client;
+mod error;
+#[cfg(not(all(test, loom)))]
+mod format;
+#[cfg(not(all(test, loom)))]
+mod keeper;
+mod patience;
+#[cfg(not(all(test, loom)))]
+mod protocol;
+mod sys;
+mod table;
+mod units;
+
+pub use error::{Error, Result};
+pub use units::{Retain, Size};
+#[cfg(not(all(test, loom)))]
+pub use {
+    client::{Draft, Queue, Ref, Store, View},
+    format::Array,
+    keeper::Config,
+    protocol::{NamedObject, Stats},
+};
+
+/// What the command and the Python bindings are built from. It changes without notice.
+#[cfg(not(all(test, loom)))]
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::client::{
+        JOB_VARIABLE, Job, Launcher, Message, Object, RawDraft, SOCKET_VARIABLE, Scope, Session,
+        Ticket, Writable, observe,
+    };
+    pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
+    pub use crate::keeper::{Server, become_private_keeper};
+    pub use crate::patience::Patience;
+    pub use crate::protocol::{Address, check_name};
+    pub use crate::sys::process::{ProcessId, run_detached};
+    pub use crate::table::ObjectId;
+    pub use crate::units::parse_duration;
+}

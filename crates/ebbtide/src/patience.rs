@@ -1,0 +1,42 @@
+//! Waiting that has a deadline and can be interrupted.
+
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+/// The longest that any call blocks without asking whether to go on.
+pub(crate) const SLICE: Duration = Duration::from_millis(100);
+
+/// How long a call may wait, and how it learns that its caller has given up.
+#[derive(Clone, Copy)]
+pub struct Patience<'a> {
+    deadline: Option<Instant>,
+    interrupted: &'a dyn Fn() -> bool,
+}
+
+impl<'a> Patience<'a> {
+    /// `None` waits for ever.
+    pub fn new(timeout: Option<Duration>, interrupted: &'a dyn Fn() -> bool) -> Self {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Self { deadline, interrupted }
+    }
+
+    pub fn of(timeout: Duration) -> Self {
+        Self::new(Some(timeout), &|| false)
+    }
+
+    /// How long to block next: zero once the deadline has passed.
+    pub(crate) fn slice(&self) -> Duration {
+        let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        self.deadline.map_or(SLICE, left).min(SLICE)
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.slice().is_zero()
+    }
+
+    /// May run the caller's signal handlers, so never call it with a lock held.
+    pub fn check(&self) -> Result<()> {
+        if (self.interrupted)() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,206 @@
+//! The messages. A member sends `Hello`, hears `Challenge`, sends `Join` and hears `Welcome`.
+//! After that each request has one reply. The keeper never speaks first.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Nonce, Proof};
+use crate::Error;
+use crate::sys::process::ProcessId;
+use crate::table::ObjectId;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    Hello {
+        challenge: Nonce,
+    },
+    /// Without a proof, a private store gives statistics only.
+    Join {
+        proof: Option<Proof>,
+    },
+    Allocate(Allocation),
+    /// A slot with no block, whose lifetime bounds that of tickets.
+    OpenScope {
+        member: u16,
+    },
+    /// The scope that a job's processes share, open at least while `root` runs.
+    JobScope {
+        job: Nonce,
+        root: ProcessId,
+    },
+    /// Keeps `children` alive as long as the sender's draft `parent`.
+    Nest {
+        parent: ObjectId,
+        children: Vec<ObjectId>,
+    },
+    /// A ticket for an object whose slot has one already.
+    IssueTicket {
+        object: ObjectId,
+        scope: ObjectId,
+    },
+    RedeemTicket {
+        scope: ObjectId,
+        serial: u64,
+    },
+    SetName {
+        name: String,
+        object: ObjectId,
+        ttl_ms: Option<u64>,
+    },
+    Lookup {
+        name: String,
+        wait_ms: u16,
+    },
+    Delete {
+        name: String,
+    },
+    /// The next page of names, in order.
+    List {
+        after: String,
+    },
+    Stats,
+    Holders,
+    Trim,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Allocation {
+    pub member: u16,
+    pub block_bytes: u64,
+    /// Blocks wanted. One is enough.
+    pub count: u16,
+    pub wait_ms: u16,
+    pub room: Room,
+    pub huge_pages: bool,
+}
+
+/// The writer's headroom. The store's size is read first, so that whatever is granted but
+/// missing from it can be counted against the headroom, and no two writers spend the same room.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Room {
+    pub arena_backed_bytes: u64,
+    pub free_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// First in every version, so that even a stranger can find the text in it.
+    Refused(Refusal),
+    Challenge {
+        proof: Option<Proof>,
+        challenge: Nonce,
+    },
+    /// Comes with the arena's and the table's descriptors.
+    Welcome(Welcome),
+    Granted(Grant),
+    Short(Shortage),
+    Object(Option<ObjectId>),
+    Serial(u64),
+    Done(bool),
+    Names(Vec<NamedObject>),
+    Stats(Stats),
+    Holders(Vec<Holder>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Refusal {
+    Protocol(String),
+    AccessDenied(String),
+    Full(String),
+    ObjectGone,
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Protocol(why) => Self::Protocol(format!("the store refused a message: {why}")),
+            Refusal::AccessDenied(why) => Self::AccessDenied(why),
+            Refusal::Full(why) => Self::StoreFull(why),
+            Refusal::ObjectGone => Self::object_gone(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub store_id: u64,
+    pub arena_bytes: u64,
+    pub slots: u32,
+}
+
+/// Blocks of the size asked for, side by side from `offset`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub blocks: Vec<ObjectId>,
+    pub offset: u64,
+    /// Pages for the writer to back, once it has claimed every block.
+    pub cold: Vec<Range<u64>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Shortage {
+    pub limit: Limit,
+    pub room_bytes: u64,
+    /// It would not fit even if the store were empty.
+    pub hopeless: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Limit {
+    Store { bytes: u64 },
+    Headroom,
+    Objects { count: u32 },
+    Arena { bytes: u64 },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Holder {
+    pub who: String,
+    pub bytes: u64,
+    pub objects: u64,
+}
+
+/// An entry in a store's list of names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NamedObject {
+    pub name: String,
+    /// With the object's header.
+    pub bytes: u64,
+    pub age: Duration,
+    pub expires_in: Option<Duration>,
+}
+
+/// Where a store's memory is. At rest, `backed_bytes` is the sum of the five figures after it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The configured limit, or else how far the store could grow now.
+    pub limit_bytes: u64,
+    /// What the kernel reports for the store's files.
+    pub backed_bytes: u64,
+    /// Objects and drafts that something holds, with their headers.
+    pub live_bytes: u64,
+    /// The rest of the blocks and pages that those occupy.
+    pub slack_bytes: u64,
+    /// Free, and kept for reuse.
+    pub warm_bytes: u64,
+    /// The shared table.
+    pub bookkeeping_bytes: u64,
+    /// Given back, but not yet let go of by the kernel.
+    pub returning_bytes: u64,
+    /// On disk. Always zero, since stores do not spill.
+    pub spilled_bytes: u64,
+    pub objects: u64,
+    pub names: u64,
+    /// Connected processes.
+    pub members: u64,
+    /// Requests for blocks that reached the keeper. Flat while producers recycle their own.
+    pub grants: u64,
+    /// Bytes that had to be newly backed, since the store started.
+    pub cold_granted_bytes: u64,
+    /// In the keeper's own PID namespace.
+    pub keeper_pid: u32,
+}

@@ -1,0 +1,31 @@
+//! What members and the keeper say to each other, and how they find each other.
+
+mod address;
+mod frame;
+mod messages;
+
+pub use address::Address;
+pub(crate) use address::{Nonce, Proof, Secret, Side};
+pub(crate) use frame::{GREETING, Inbox, encode};
+pub(crate) use messages::*;
+pub use messages::{NamedObject, Stats};
+
+/// Covers the messages and the table's layout. Any change to either needs a new number.
+pub(crate) const VERSION: u32 = 1;
+
+pub(crate) const MAX_MESSAGE_BYTES: usize = 64 * 1024;
+pub(crate) const MAX_NAME_BYTES: usize = 1024;
+/// Ids in one `Nest` request. An object may contain any number of refs.
+pub(crate) const MAX_NESTED_PER_REQUEST: usize = 4096;
+pub(crate) const MAX_BLOCKS_PER_GRANT: u16 = 256;
+/// Blocks start and end at multiples of this.
+pub(crate) const BLOCK_ALIGNMENT: u64 = 64;
+
+pub fn check_name(name: &str) -> crate::Result<()> {
+    match name.len() {
+        1..=MAX_NAME_BYTES => Ok(()),
+        bytes => Err(crate::Error::InvalidInput(format!(
+            "a name must be 1 to {MAX_NAME_BYTES} bytes of UTF-8, and this one is {bytes}"
+        ))),
+    }
+}

@@ -1,0 +1,66 @@
+//! Sparse, sealed memory files, and descriptors that a host program may close behind our back.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+
+/// Its size is sealed, so no holder can turn another's access into a bus error.
+pub(crate) fn create_memfd(name: &str, bytes: u64) -> io::Result<OwnedFd> {
+    let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&fd, bytes)?;
+    // Sealing the seals stops a client from adding a write seal, which would forbid punching.
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(fd)
+}
+
+pub(crate) fn backed_bytes(fd: impl AsFd) -> io::Result<u64> {
+    Ok(fs::fstat(fd)?.st_blocks as u64 * 512)
+}
+
+pub(crate) fn punch(fd: impl AsFd, range: &Range<u64>) -> io::Result<()> {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(rustix::io::retry_on_intr(|| {
+        fs::fallocate(&fd, flags, range.start, range.end - range.start)
+    })?)
+}
+
+/// A descriptor that is used and closed only while its number still names the same file.
+///
+/// Programs that daemonise close every descriptor, and the numbers are then reused.
+#[derive(Debug)]
+pub(crate) struct CheckedFd {
+    fd: Option<OwnedFd>,
+    identity: (u64, u64),
+}
+
+impl CheckedFd {
+    pub(crate) fn new(fd: OwnedFd) -> io::Result<Self> {
+        // In a process without standard streams, output would otherwise land in our file.
+        let fd = match std::os::fd::AsRawFd::as_raw_fd(&fd) {
+            0..3 => rustix::io::fcntl_dupfd_cloexec(&fd, 3)?,
+            _ => fd,
+        };
+        Ok(Self { identity: identity(fd.as_fd())?, fd: Some(fd) })
+    }
+
+    pub(crate) fn get(&self) -> io::Result<BorrowedFd<'_>> {
+        let fd = self.fd.as_ref().map(AsFd::as_fd);
+        fd.filter(|fd| identity(*fd).is_ok_and(|now| now == self.identity))
+            .ok_or_else(|| rustix::io::Errno::BADF.into())
+    }
+}
+
+impl Drop for CheckedFd {
+    fn drop(&mut self) {
+        if self.get().is_err() {
+            let _someone_elses = self.fd.take().map(IntoRawFd::into_raw_fd);
+        }
+    }
+}
+
+fn identity(fd: BorrowedFd<'_>) -> io::Result<(u64, u64)> {
+    let stat = fs::fstat(fd)?;
+    Ok((stat.st_dev, stat.st_ino))
+}

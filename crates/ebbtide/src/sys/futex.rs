@@ -1,0 +1,66 @@
+//! Sleeping on the low half of a shared word, and having the kernel mark one at our death.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{io, ptr, thread};
+
+use super::SharedWords;
+
+/// What the kernel leaves in a word given to [`mark_at_death`].
+pub(crate) const OWNER_DIED: u64 = 0x4000_0000;
+
+/// Returns on a wake, a signal or the timeout, or at once if the word has changed.
+pub(crate) fn wait(word: &AtomicU64, expected: u64, timeout: Duration) {
+    let timeout =
+        libc::timespec { tv_sec: timeout.as_secs() as i64, tv_nsec: timeout.subsec_nanos().into() };
+    // SAFETY: the kernel only reads the word and the timeout, which outlive the call.
+    unsafe {
+        libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected as u32, &timeout)
+    };
+}
+
+pub(crate) fn wake_all(word: &AtomicU64) {
+    // SAFETY: the kernel uses the address as a key only.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+#[repr(C)]
+struct RobustList {
+    first: *const *const RobustList,
+    futex_offset: isize,
+    pending: *const u8,
+}
+
+/// The word is marked when this is dropped, or when the process dies in any way.
+pub(crate) struct DeathMark {
+    _keep_thread: mpsc::Sender<()>,
+}
+
+/// Makes word `index` a robust futex, so that others learn of our death without a system call.
+///
+/// The list lives in private memory, out of reach of clients, and on a thread of its own,
+/// because a thread has one list and libc may be using it.
+pub(crate) fn mark_at_death(shared: Arc<SharedWords>, index: usize) -> io::Result<DeathMark> {
+    let (keep_thread, until_dropped) = mpsc::channel::<()>();
+    let (registered, when_registered) = mpsc::channel::<()>();
+    thread::Builder::new().name("death-mark".into()).spawn(move || {
+        let word = &shared.words()[index];
+        // Leaked, because the kernel reads them after this closure has returned.
+        let entry = Box::leak(Box::new(ptr::null::<RobustList>()));
+        let futex_offset = word.as_ptr() as isize - ptr::from_ref(entry) as isize;
+        let list =
+            Box::leak(Box::new(RobustList { first: entry, futex_offset, pending: ptr::null() }));
+        *entry = list;
+        word.store(rustix::thread::gettid().as_raw_nonzero().get() as u64, SeqCst);
+        // SAFETY: the list is a well-formed ring of one entry that is never freed, and this
+        // thread takes no robust mutex. If a sandbox refuses, clients find out from the socket.
+        unsafe { libc::syscall(libc::SYS_set_robust_list, *entry, size_of::<RobustList>()) };
+        drop(registered);
+        let _ = until_dropped.recv();
+        word.store(OWNER_DIED, SeqCst);
+    })?;
+    let _ = when_registered.recv();
+    Ok(DeathMark { _keep_thread: keep_thread })
+}

@@ -1,0 +1,202 @@
+//! Mappings of a store's files, and backing their pages.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+pub(crate) const HUGE_PAGE_BYTES: u64 = 2 << 20;
+const MADV_COLLAPSE: i32 = 25;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+static COLLAPSE_UNSUPPORTED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
+pub(crate) fn huge_pages_may_work() -> bool {
+    page_bytes() == 4096 && !COLLAPSE_UNSUPPORTED.load(Relaxed)
+}
+
+/// A range of address space that is unmapped on drop. It hands out raw pointers only.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    start: *mut u8,
+    bytes: u64,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread, and no method reads its contents.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps a whole file at a 2 MiB boundary, without which the kernel maps no huge pages.
+    pub(crate) fn shared(fd: BorrowedFd<'_>, bytes: u64, writable: bool) -> io::Result<Self> {
+        let bytes = bytes.next_multiple_of(page_bytes());
+        let room_bytes = (bytes + HUGE_PAGE_BYTES) as usize;
+        let protection = if writable { READ_WRITE } else { ProtFlags::READ };
+        // SAFETY: the kernel picks a fresh range; every later call stays inside that range.
+        unsafe {
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+            let room = mm::mmap_anonymous(ptr::null_mut(), room_bytes, ProtFlags::empty(), flags)?;
+            let before = room.addr().next_multiple_of(HUGE_PAGE_BYTES as usize) - room.addr();
+            let start = room.byte_add(before);
+            let _ = mm::munmap(room, before);
+            let _ = mm::munmap(start.byte_add(bytes as usize), HUGE_PAGE_BYTES as usize - before);
+            let mapping = Self { start: start.cast(), bytes };
+            mm::mmap(start, bytes as usize, protection, MapFlags::SHARED | MapFlags::FIXED, fd, 0)?;
+            mapping.hint(&(0..bytes), Advice::LinuxDontDump);
+            Ok(mapping)
+        }
+    }
+
+    /// A copy-on-write mapping of whole pages of a file.
+    pub(crate) fn private(fd: BorrowedFd<'_>, pages: &Range<u64>) -> io::Result<Self> {
+        Self::anywhere(fd, pages, READ_WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE)
+    }
+
+    /// A mapping whose only effect is to keep an open file description alive.
+    pub(crate) fn anchor(fd: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::anywhere(fd, &(0..page_bytes()), ProtFlags::empty(), MapFlags::SHARED)
+    }
+
+    fn anywhere(
+        fd: BorrowedFd<'_>,
+        pages: &Range<u64>,
+        protection: ProtFlags,
+        flags: MapFlags,
+    ) -> io::Result<Self> {
+        let bytes = pages.end - pages.start;
+        // SAFETY: the kernel picks a fresh range, so nothing is replaced.
+        let start = unsafe {
+            mm::mmap(ptr::null_mut(), bytes as usize, protection, flags, fd, pages.start)?
+        };
+        Ok(Self { start: start.cast(), bytes })
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The address of `range`. Callers check untrusted ranges first.
+    #[inline]
+    pub(crate) fn address(&self, range: &Range<u64>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.bytes, "range outside its mapping");
+        self.start.wrapping_add(range.start as usize)
+    }
+
+    fn span(&self, range: &Range<u64>) -> (*mut c_void, usize) {
+        (self.address(range).cast(), (range.end - range.start) as usize)
+    }
+
+    /// Switches whole pages of a writable whole-file mapping between shared and copy-on-write.
+    ///
+    /// # Safety
+    /// `fd` is the mapped file. Going back to shared discards private writes, so nothing may
+    /// refer to the pages then.
+    pub(crate) unsafe fn remap(
+        &self,
+        fd: BorrowedFd<'_>,
+        pages: &Range<u64>,
+        private: bool,
+    ) -> io::Result<()> {
+        let (start, bytes) = self.span(pages);
+        let sharing =
+            if private { MapFlags::PRIVATE | MapFlags::NORESERVE } else { MapFlags::SHARED };
+        // SAFETY: the range is ours, and shows the same file pages afterwards.
+        unsafe { mm::mmap(start, bytes, READ_WRITE, sharing | MapFlags::FIXED, fd, pages.start)? };
+        if !private {
+            // Matching its neighbours' flags lets the kernel merge the range back into them.
+            self.hint(pages, Advice::LinuxDontDump);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_inherited(&self, inherited: bool) -> io::Result<()> {
+        let advice = if inherited { Advice::LinuxDoFork } else { Advice::LinuxDontFork };
+        Ok(self.advise(&(0..self.bytes), advice)?)
+    }
+
+    /// Allocates `pages`, charged to this process: as huge pages where the kernel allows.
+    pub(crate) fn back(&self, fd: BorrowedFd<'_>, pages: &Range<u64>) -> io::Result<()> {
+        let first_huge = pages.start.next_multiple_of(HUGE_PAGE_BYTES);
+        let huge = first_huge..pages.end - pages.end % HUGE_PAGE_BYTES;
+        if huge.start < huge.end && huge_pages_may_work() {
+            self.collapse(&huge);
+        }
+        match self.advise(pages, Advice::LinuxPopulateWrite) {
+            // Before Linux 5.14, or refused by a sandbox.
+            Err(Errno::INVAL | Errno::NOSYS | Errno::PERM) => {
+                Ok(rustix::io::retry_on_intr(|| {
+                    let bytes = pages.end - pages.start;
+                    rustix::fs::fallocate(fd, FallocateFlags::empty(), pages.start, bytes)
+                })?)
+            }
+            result => Ok(result?),
+        }
+    }
+
+    /// Collapsing works even with `shmem_enabled=never`. It needs one page in each 2 MiB, and
+    /// is slow if there are more, because it copies them.
+    fn collapse(&self, huge: &Range<u64>) {
+        for start in huge.clone().step_by(HUGE_PAGE_BYTES as usize) {
+            self.hint(&(start..start + page_bytes()), Advice::LinuxPopulateWrite);
+        }
+        let (start, bytes) = self.span(huge);
+        // SAFETY: the range is ours, and collapsing keeps its contents.
+        if unsafe { libc::madvise(start, bytes, MADV_COLLAPSE) } != 0 {
+            let errno = io::Error::last_os_error().raw_os_error();
+            if matches!(errno, Some(libc::EINVAL | libc::ENOSYS | libc::EPERM)) {
+                COLLAPSE_UNSUPPORTED.store(true, Relaxed);
+            }
+        }
+    }
+
+    /// Maps warm pages in one call, which is several times faster than faulting on each write.
+    pub(crate) fn prefault(&self, pages: &Range<u64>) {
+        self.hint(pages, Advice::LinuxPopulateRead);
+    }
+
+    fn hint(&self, pages: &Range<u64>, advice: Advice) {
+        let _optional = self.advise(pages, advice);
+    }
+
+    fn advise(&self, pages: &Range<u64>, advice: Advice) -> Result<(), Errno> {
+        let (start, bytes) = self.span(pages);
+        // SAFETY: the range is ours, and none of the advice in this file changes its contents.
+        rustix::io::retry_on_intr(|| unsafe { mm::madvise(start, bytes, advice) })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and whoever took a pointer into it keeps `self` alive.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.bytes as usize) };
+    }
+}
+
+/// A file that every process reads and writes as atomic words, and in no other way.
+#[derive(Debug)]
+pub(crate) struct SharedWords(Mapping);
+
+impl SharedWords {
+    pub(crate) fn map(fd: BorrowedFd<'_>, bytes: u64) -> io::Result<Self> {
+        Mapping::shared(fd, bytes, true).map(Self)
+    }
+
+    #[inline]
+    pub(crate) fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is aligned, writable and lives as long as `self`; the file cannot
+        // shrink; and any bits are a valid atomic.
+        unsafe { std::slice::from_raw_parts(self.0.start.cast(), self.0.bytes as usize / 8) }
+    }
+}

@@ -1,0 +1,20 @@
+//! The boundary with the kernel.
+
+mod file;
+pub(crate) mod futex;
+mod mapping;
+mod presence;
+pub mod process;
+pub(crate) mod socket;
+
+pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, punch};
+pub(crate) use mapping::{HUGE_PAGE_BYTES, Mapping, SharedWords, huge_pages_may_work, page_bytes};
+pub(crate) use presence::{Presence, is_present};
+
+pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // Requests of up to 256 bytes are never cut short.
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[..], flags))?;
+    Ok(bytes)
+}

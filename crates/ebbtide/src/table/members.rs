@@ -1,0 +1,99 @@
+//! Member records. A process claims one for itself, so that `fork` never waits for the keeper.
+//!
+//! A record is a state word (an incarnation count, odd while in use), the slot that the member
+//! last reached for, its pid, and a label for error messages.
+
+use super::{MAX_MEMBERS, MEMBER_REACH_WORD, MEMBERS_START, RECORD_WORDS, Shared, Table, Word};
+
+const STATE: usize = 0;
+const REACHING_FOR: usize = 1;
+const PID: usize = 2;
+const LABEL: usize = 3;
+
+/// Always below `MAX_MEMBERS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct MemberId(pub(super) u16);
+
+impl MemberId {
+    /// Holds objects on behalf of names, containers and tickets.
+    pub(crate) const KEEPER: Self = Self(0);
+
+    pub(crate) fn new(index: u16) -> Option<Self> {
+        (1..MAX_MEMBERS).contains(&index.into()).then_some(Self(index))
+    }
+
+    pub(crate) fn index(self) -> u16 {
+        self.0
+    }
+}
+
+impl<'a> Table<'a> {
+    #[inline]
+    fn member(self, member: MemberId) -> &'a [Word] {
+        &self.words[MEMBERS_START + usize::from(member.0) * RECORD_WORDS..][..RECORD_WORDS]
+    }
+
+    pub(super) fn member_reach(self) -> usize {
+        self.words[MEMBER_REACH_WORD].get().min(MAX_MEMBERS as u64) as usize
+    }
+
+    /// Changes whenever the record is claimed or freed. `None` while it is free.
+    pub(crate) fn incarnation(self, member: MemberId) -> Option<u64> {
+        Some(self.member(member)[STATE].get()).filter(|count| count % 2 == 1)
+    }
+
+    pub(crate) fn members(self) -> impl Iterator<Item = MemberId> {
+        let used = (1..self.member_reach() as u16).map(MemberId);
+        used.filter(move |member| self.incarnation(*member).is_some())
+    }
+
+    pub(crate) fn free_members(self) -> impl Iterator<Item = MemberId> {
+        let all = (1..MAX_MEMBERS as u16).map(MemberId);
+        all.filter(move |member| self.incarnation(*member).is_none())
+    }
+
+    /// The caller already has the member's presence lock, or the keeper would find it dead.
+    pub(crate) fn enrol(self, member: MemberId) -> bool {
+        let (reach, needed) = (&self.words[MEMBER_REACH_WORD], u64::from(member.0) + 1);
+        while let seen = reach.get()
+            && seen < needed
+        {
+            reach.swap_if(seen, needed);
+        }
+        self.member(member)[STATE].set_bits(1) & 1 == 0
+    }
+
+    pub(crate) fn describe(self, member: MemberId, pid: u32, label: &str) {
+        let record = self.member(member);
+        record[PID].write(pid.into());
+        let mut bytes = label.bytes().chain(std::iter::repeat(0));
+        for word in &record[LABEL..] {
+            word.write(u64::from_le_bytes(std::array::from_fn(|_| bytes.next().unwrap_or(0))));
+        }
+    }
+
+    /// The member's pid and label, with nothing in it that a terminal would act on.
+    pub(crate) fn description(self, member: MemberId) -> (u32, String) {
+        let record = self.member(member);
+        let bytes = record[LABEL..].iter().flat_map(|word| word.get().to_le_bytes());
+        let bytes: Vec<u8> = bytes.take_while(|byte| *byte != 0).collect();
+        (record[PID].get() as u32, String::from_utf8_lossy(&bytes).replace(char::is_control, " "))
+    }
+
+    /// A member that dies between publishing a hold and failing to confirm it leaves a bit where
+    /// the keeper would not look: on a vacant slot, or in a bank that the slot no longer lists.
+    #[inline]
+    pub(super) fn note_reaching_for(self, member: MemberId, slot: u32) {
+        self.member(member)[REACHING_FOR].write(u64::from(slot) + 1);
+    }
+
+    /// For the keeper, once it has discarded a dead member's holds on every granted slot.
+    pub(crate) fn dismiss(self, member: MemberId) {
+        let record = self.member(member);
+        let last = record[REACHING_FOR].replace(0).checked_sub(1);
+        if let Some(slot) = last.and_then(|index| self.slot(index.try_into().ok()?)) {
+            slot.discard_unlisted_holds(member);
+        }
+        record[STATE].increment();
+    }
+}

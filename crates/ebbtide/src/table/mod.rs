@@ -1,0 +1,129 @@
+//! The table that all members of a store share: who holds which object.
+//!
+//! There is no lock, and every change of state is one atomic operation, so a process may die or
+//! stop anywhere. The ordering rules stand with the code that keeps them, in `holds` and
+//! `claims`, and `model` checks them. Any member can write any word, so no value read from
+//! here is trusted as an index.
+
+mod claims;
+mod holds;
+mod members;
+#[cfg(all(test, loom))]
+mod model;
+mod queue;
+mod slot;
+mod tickets;
+mod word;
+
+use std::ops::Range;
+
+pub(crate) use holds::Hold;
+pub(crate) use members::MemberId;
+pub(crate) use queue::{Damaged, QUEUE_WORDS, SharedQueue};
+pub use slot::ObjectId;
+pub(crate) use slot::{MAX_GENERATION, Phase, Slot, State};
+pub(crate) use word::{Shared, Word};
+
+const RECORD_WORDS: usize = 8;
+/// Slots in a group, which has one dirty bit and fills one small page.
+pub(crate) const GROUP_SLOTS: u32 = if cfg!(loom) { 4 } else { 64 };
+pub(crate) const MAX_SLOTS: u32 = 1 << 22;
+/// Members whose holds on a slot share a word.
+const BANK_MEMBERS: usize = if cfg!(loom) { 2 } else { 16 };
+const BANKS: usize = if cfg!(loom) { 2 } else { 64 };
+pub(crate) const MAX_MEMBERS: usize = BANKS * BANK_MEMBERS;
+
+/// Holds the keeper's thread id, until the kernel marks it at the keeper's death.
+pub(crate) const KEEPER_WORD: usize = 0;
+/// One more than the highest member id ever used.
+const MEMBER_REACH_WORD: usize = 1;
+const MEMBERS_START: usize = RECORD_WORDS;
+const DIRTY_START: usize = MEMBERS_START + MAX_MEMBERS * RECORD_WORDS;
+const SLOTS_START: usize = if cfg!(loom) { DIRTY_START + 1 } else { 16 * 1024 };
+const _: () =
+    assert!(cfg!(loom) || DIRTY_START + (MAX_SLOTS / GROUP_SLOTS / 64) as usize <= SLOTS_START);
+
+/// In order: a header, member records, dirty bits, slot records, and for each bank but the
+/// first a plane of hold words. Reading a hole backs it, so only words in use are ever read.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    words: &'a [Word],
+    slots: u32,
+}
+
+impl<'a> Table<'a> {
+    pub(crate) const fn word_count(slots: u32) -> usize {
+        SLOTS_START + slots as usize * (RECORD_WORDS + BANKS - 1)
+    }
+
+    /// `words` has at least [`Self::word_count`] entries.
+    #[inline]
+    pub(crate) fn new(words: &'a [Word], slots: u32) -> Self {
+        Self { words, slots }
+    }
+
+    pub(crate) fn slot_count(self) -> u32 {
+        self.slots
+    }
+
+    /// `None` for an index that came from outside and is out of range.
+    #[inline]
+    pub(crate) fn slot(self, index: u32) -> Option<Slot<'a>> {
+        if index >= self.slots {
+            return None;
+        }
+        let record =
+            self.words.get(SLOTS_START + index as usize * RECORD_WORDS..)?.first_chunk()?;
+        Some(Slot::new(self, index, record))
+    }
+
+    #[inline]
+    fn plane_start(self, bank: usize) -> usize {
+        SLOTS_START + self.slots as usize * (RECORD_WORDS + bank - 1)
+    }
+
+    #[inline]
+    pub(crate) fn keeper_word(self) -> &'a Word {
+        &self.words[KEEPER_WORD]
+    }
+
+    /// Asks the keeper to look at a slot's group, so that it never has to scan the whole table.
+    #[inline]
+    pub(crate) fn mark_dirty(self, index: u32) {
+        let group = (index / GROUP_SLOTS) as usize;
+        self.words[DIRTY_START + group / 64].raise(1 << (group % 64));
+    }
+
+    /// Clears and returns the dirty groups below `group_count`.
+    pub(crate) fn take_dirty(self, group_count: usize) -> Vec<u32> {
+        let mut groups = Vec::new();
+        for (position, word) in
+            self.words[DIRTY_START..][..group_count.div_ceil(64)].iter().enumerate()
+        {
+            if word.get() != 0 {
+                groups.extend(set_bits(word.replace(0)).map(|bit| (position * 64 + bit) as u32));
+            }
+        }
+        groups
+    }
+
+    /// The bytes of the table's file that serve only `slots`.
+    pub(crate) fn byte_ranges(self, slots: Range<u32>) -> impl Iterator<Item = Range<u64>> {
+        let span = move |start: usize, width: usize| {
+            let at = |slot: u32| (start + slot as usize * width) as u64 * 8;
+            at(slots.start)..at(slots.end)
+        };
+        let records = span(SLOTS_START, RECORD_WORDS);
+        let banks = 1..self.member_reach().div_ceil(BANK_MEMBERS);
+        std::iter::once(records).chain(banks.map(move |bank| span(self.plane_start(bank), 1)))
+    }
+}
+
+#[inline]
+fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let bit = word.trailing_zeros() as usize;
+        word &= word.wrapping_sub(1);
+        (bit < 64).then_some(bit)
+    })
+}

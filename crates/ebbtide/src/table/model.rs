@@ -1,0 +1,1 @@
+//! Model checks of the table, run by `make test-model`.

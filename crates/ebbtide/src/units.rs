@@ -1,0 +1,149 @@
+//! Sizes and durations as people write them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ebbtide_memory::Gauge;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+pub(crate) const KIB: u64 = 1 << 10;
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const GIB: u64 = 1 << 30;
+
+/// A number of bytes that parses from and prints as text.
+///
+/// ```
+/// use ebbtide::Size;
+/// assert_eq!("1.5GiB".parse::<Size>()?, Size(3 << 29));
+/// assert_eq!("2 gb".parse::<Size>()?, Size(2_000_000_000));
+/// assert_eq!(Size(3 << 29).to_string(), "1.5 GiB");
+/// # Ok::<(), ebbtide::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_numeric = |c: char| c.is_ascii_digit() || c == '.' || c == '_';
+        let trimmed = text.trim();
+        let (number, unit) =
+            trimmed.split_at(trimmed.find(|c| !is_numeric(c)).unwrap_or(trimmed.len()));
+        let unit = unit.trim_start();
+        let number = if number.starts_with('.') { format!("0{number}") } else { number.into() };
+        let bytes = if !number.contains(|c: char| c.is_ascii_digit()) {
+            None
+        } else if unit == "%" {
+            let percent = number.parse::<f64>().ok().filter(|percent| *percent <= 100.0);
+            percent.map(|p| (Gauge::of_this_process().capacity_bytes() as f64 * p / 100.0) as u64)
+        } else if unit.chars().all(|c| c.is_ascii_alphabetic()) {
+            parse_size::parse_size(format!("{number}{unit}")).ok()
+        } else {
+            None
+        };
+        bytes.map(Self).ok_or_else(|| {
+            Error::InvalidInput(format!(
+                "{text:?} is not a size. Write a number and a unit, such as 512MiB, 1.5GiB, 2G or 50%."
+            ))
+        })
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        let power = self.0.max(1).ilog2() / 10;
+        let number = format!("{:.1}", self.0 as f64 / (1u64 << (10 * power)) as f64);
+        f.pad(&format!("{} {}", number.trim_end_matches(".0"), units[power as usize]))
+    }
+}
+
+/// How long freed memory stays warm before it goes back to the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Retain {
+    /// About 2 s, and up to 60 s for demand that has come back before.
+    #[default]
+    Adaptive,
+    For(Duration),
+    Forever,
+}
+
+impl FromStr for Retain {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "adaptive" => Ok(Self::Adaptive),
+            "forever" => Ok(Self::Forever),
+            _ => parse_duration(text).map(Self::For).map_err(|_| {
+                Error::InvalidInput(format!(
+                    "{text:?} is not a retention. Write 0, a duration such as 30s, forever or adaptive."
+                ))
+            }),
+        }
+    }
+}
+
+/// Reads `90`, `1.5s`, `250ms` or `2 min`. A bare number is in seconds.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let duration = match text.trim().parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // Lower case, or "5M" would mean five months.
+        Err(_) => humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok(),
+    };
+    duration.ok_or_else(|| {
+        Error::InvalidInput(format!("{text:?} is not a duration. Write 30s, 250ms or 5m."))
+    })
+}
+
+pub(crate) fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_people_write_them() {
+        for (text, bytes) in [
+            ("512MiB", 512 * MIB),
+            ("512Mi", 512 * MIB),
+            (" 512 mib\n", 512 * MIB),
+            ("512\u{a0}MiB", 512 * MIB),
+            ("2G", 2_000_000_000),
+            ("2 gb", 2_000_000_000),
+            (".5GiB", GIB / 2),
+            ("1_000_000", 1_000_000),
+            ("100B", 100),
+        ] {
+            assert_eq!(text.parse::<Size>().unwrap(), Size(bytes), "{text:?}");
+        }
+        let capacity = Gauge::of_this_process().capacity_bytes();
+        assert_eq!("50 %".parse::<Size>().unwrap(), Size(capacity / 2));
+    }
+
+    #[test]
+    fn mistyped_sizes_are_refused_by_name() {
+        for text in ["", ".", "MiB", "-1G", "1,5GiB", "1 2G", "12MiBs", "1.2.3G", "101%", "99EiB"] {
+            let error = text.parse::<Size>().expect_err(text).to_string();
+            assert!(error.contains(&format!("{text:?}")), "{error}");
+        }
+    }
+
+    #[test]
+    fn retention_settings() {
+        let seconds = |n| Retain::For(Duration::from_secs(n));
+        for (text, retain) in
+            [("0", seconds(0)), ("5M", seconds(300)), ("Forever", Retain::Forever)]
+        {
+            assert_eq!(text.parse::<Retain>().unwrap(), retain);
+        }
+        assert!(["-1", "nan", "soon"].iter().all(|text| text.parse::<Retain>().is_err()));
+    }
+}
