@@ -1,0 +1,61 @@
+# Needs Rust, Python 3.11 or later, and make. Everything else goes into .venv and target.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
+
+.PHONY: demo test test-rust test-model test-python lint bench wheel install clean
+.NOTPARALLEL:
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: test-rust test-model test-python
+
+test-rust:
+	cargo test --locked
+
+# loom replaces the table's atomics, so it gets a build of its own.
+test-model:
+	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom table::model
+
+test-python: install .venv/dev
+	$(BIN)/python -m pytest
+
+lint: .venv/dev
+	cargo fmt --all --check
+	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: install .venv/dev .venv/peers
+	$(BIN)/python benches/run.py $(ONLY)
+
+wheel: .venv/tools
+	rm -rf dist
+	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
+
+# The wheel rather than an editable install, so that tests see what users get.
+install: .venv/installed
+
+.venv/installed: $(SOURCES) .venv/tools
+	$(MAKE) wheel
+	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+	touch $@
+
+.venv/tools:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'maturin>=1.9,<2' numpy
+	touch $@
+
+.venv/dev: requirements-dev.txt .venv/tools
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+.venv/peers: benches/requirements.txt .venv/tools
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+clean:
+	rm -rf .venv dist target

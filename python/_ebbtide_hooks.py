@@ -1,0 +1,99 @@
+"""Patches each framework as the program imports it, and imports none itself.
+
+Under `ebbtide run`, `ebbtide.pth` loads this module into every interpreter. A `.pth` file
+survives a reset PYTHONPATH and `python -I`, where a sitecustomize module would not. It lies
+outside the package, so that a program with no use for the store does not pay for importing it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+RUN_VARIABLE = "EBBTIDE_RUN"
+
+# A module, and the adapter and function that patch it.
+PATCHES = {
+    "multiprocessing.queues": ("multiprocessing", "patch_queues"),
+    "multiprocessing.pool": ("multiprocessing", "patch_pool"),
+    "torch.utils.data.dataloader": ("torch", "patch_loader"),
+    "torchdata.stateful_dataloader.stateful_dataloader": ("torch", "patch_stateful_loader"),
+    "grain._src.python.dataset.transformations.process_prefetch": ("grain", "patch_prefetch"),
+    "grain._src.python.dataset.transformations.batch": ("grain", "patch_batching"),
+    "grain._src.python.operations": ("grain", "patch_batching"),
+}
+
+
+def _patch(name: str, module: ModuleType) -> None:
+    try:
+        __import__("ebbtide.adapters", fromlist=["apply"]).apply(*PATCHES[name], module)
+    except Exception as error:
+        import warnings
+
+        warnings.warn(f"ebbtide: leaving {name} as it is: {error!r}", RuntimeWarning, stacklevel=1)
+
+
+class _PatchingLoader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        _patch(self._spec.name, module)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in PATCHES:
+            return None
+        finders: list[Any] = sys.meta_path
+        for finder in finders[finders.index(cls) + 1 :]:
+            spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(
+                name, path, target
+            )
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _PatchingLoader(spec)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+def install() -> None:
+    if _Finder in sys.meta_path:
+        return
+    sys.meta_path.insert(0, _Finder)
+    os.environ.setdefault(RUN_VARIABLE, "1")
+    for name in [name for name in PATCHES if name in sys.modules]:
+        _patch(name, sys.modules[name])
+
+
+def attach() -> None:
+    """Installs the hooks, and tells `ebbtide run` that it has reached a Python."""
+    import _socket
+
+    install()
+    try:
+        report = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        try:
+            report.sendto(b"!", _socket.MSG_DONTWAIT, "\0" + os.environ[RUN_VARIABLE])
+        finally:
+            report.close()
+    except OSError:
+        pass  # It listens for the first report only.

@@ -1,0 +1,42 @@
+"""A shared-memory object store for multi-process data pipelines.
+
+>>> import ebbtide, numpy
+>>> store = ebbtide.connect()
+>>> ref = store.put(numpy.arange(3))
+>>> store.get(ref)
+array([0, 1, 2])
+"""
+
+from ebbtide._connect import connect, get, install, put
+from ebbtide._errors import (
+    AccessDenied,
+    Error,
+    InvalidInput,
+    ObjectGone,
+    ProtocolError,
+    StoreFull,
+    StoreGone,
+)
+from ebbtide._native import VERSION as _VERSION
+from ebbtide._native import Draft, Ref, Store
+from ebbtide._queue import Queue
+
+__version__: str = _VERSION
+
+__all__ = [
+    "AccessDenied",
+    "Draft",
+    "Error",
+    "InvalidInput",
+    "ObjectGone",
+    "ProtocolError",
+    "Queue",
+    "Ref",
+    "Store",
+    "StoreFull",
+    "StoreGone",
+    "connect",
+    "get",
+    "install",
+    "put",
+]

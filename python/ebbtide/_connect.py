@@ -1,0 +1,97 @@
+"""Connecting, and the job's own store."""
+
+import operator
+import os
+from typing import Any
+
+import _ebbtide_hooks
+from ebbtide import _job, _native
+from ebbtide._errors import InvalidInput
+from ebbtide._native import Ref, Store
+
+SOCKET_VARIABLE = "EBBTIDE_SOCKET"
+
+_default: Store | None = None
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    limit: int | str | None = None,
+    retain: float | str | None = None,
+) -> Store:
+    """Connects to a store.
+
+    With no arguments, that is the store at EBBTIDE_SOCKET if it is set, and otherwise the job's
+    private store, which is started if need be. With a `socket`, it is the store served there.
+
+    A `limit` (bytes, or text such as "512MiB") or `retain` (how long freed memory stays warm:
+    seconds, "30s" or "forever") starts a new private store.
+    """
+    global _default
+    if limit is not None or retain is not None:
+        if socket is not None:
+            raise InvalidInput("limit and retain are for a new private store: give no socket")
+        retain = None if retain is None else str(retain)
+        return _native.connect(None, _size_text(limit), retain, _job.launcher())
+    if socket is not None:
+        return _connect_to(socket)
+    store = _connect_to(os.environ.get(SOCKET_VARIABLE) or None)
+    if _default is not None and not _default._is_usable:
+        _default = None
+    return store
+
+
+def connect_to_job() -> Store:
+    return _connect_to(None)
+
+
+def _connect_to(socket: str | os.PathLike[str] | None) -> Store:
+    path = None if socket is None else os.fsencode(socket)
+    if path is not None and (not path or b"\0" in path):
+        raise InvalidInput(f"{socket!r} is not a socket's path")
+    return _native.connect(path, None, None, _job.launcher())
+
+
+def _size_text(size: Any) -> str | None:
+    if size is None or isinstance(size, str):
+        return size
+    if isinstance(size, float) and size.is_integer():
+        size = int(size)
+    try:
+        return str(operator.index(size))
+    except TypeError:
+        raise InvalidInput(f"{size!r} is not a size. Give bytes, or text like '512MiB'.") from None
+
+
+def default_store() -> Store:
+    global _default
+    if _default is None:
+        _default = connect()
+    return _default
+
+
+def put(
+    value: object,
+    *,
+    name: str | None = None,
+    ttl: float | None = None,
+    timeout: float | None = 10.0,
+) -> Ref:
+    """`Store.put` on the store that `connect()` gives."""
+    return default_store().put(value, name=name, ttl=ttl, timeout=timeout)
+
+
+def get(key: Ref | str, /, *, writable: bool = False, timeout: float | None = 0.0) -> Any:
+    """`Store.get` on the store that `connect()` gives."""
+    return default_store().get(key, writable=writable, timeout=timeout)
+
+
+def install() -> None:
+    """Does what `ebbtide run` does, for this process and its descendants.
+
+    Loaders, queues and pools that are created afterwards send their arrays through the store.
+    It may be called before or after importing a framework, and more than once.
+    """
+    _job.current()
+    _ebbtide_hooks.install()
