@@ -16,10 +16,12 @@
 //! # Ok::<(), ebbtide::Error>(())
 //! ```
 
+#![cfg_attr(all(test, loom), allow(dead_code, unused_imports))]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("ebbtide runs on 64-bit little-endian Linux only");
 
-// The model checker swaps the table's atomics for its own, which cannot live in shared memory.
+// The model checks shrink the table to a size that the rest of the crate cannot work with.
 #[cfg(not(all(test, loom)))]
 mod client;
 mod error;

@@ -101,6 +101,8 @@ impl<'a> Slot<'a> {
     pub(crate) fn seal(self, member: MemberId) {
         self.publish(member, Hold::Ref);
         self.update(|state| Some(state.becoming(state.generation(), Phase::Sealed)));
+        // The keeper can now cut the block's slack, and the writer may keep its view for long.
+        self.table.mark_dirty(self.index);
     }
 
     /// The scan. Alone it is a hint; between a mark and a commit it is the truth.

@@ -24,6 +24,10 @@ impl Slot<'_> {
     /// The caller holds the object and the scope. `None` if the slot has a ticket already.
     #[inline]
     pub(crate) fn issue_ticket(self, scope: ObjectId) -> Option<u64> {
+        // A queue's message has a ticket, and its counter is its position, which must not change.
+        if self.has_ticket() {
+            return None;
+        }
         let serial = self.counter().increment() % (1 << SERIAL_BITS);
         let ticket = scope_bits(scope) << SCOPE_SHIFT | 1 << SERIAL_BITS | serial;
         self.ticket_word().swap_if(0, ticket).then(|| {

@@ -1,8 +1,5 @@
 //! The only operations used on shared words. All but `write` are sequentially consistent.
 
-#[cfg(all(test, loom))]
-use loom::sync::atomic::AtomicU64;
-#[cfg(not(all(test, loom)))]
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
@@ -27,47 +24,47 @@ pub(crate) trait Shared {
     }
 }
 
-/// loom weakens `SeqCst` accesses to acquire and release, but models `SeqCst` fences exactly.
+/// Where the model checker may switch to another process, or kill this one.
 #[inline]
-fn ordered<T>(operation: impl FnOnce() -> T) -> T {
+fn step(word: &Word) -> &Word {
     #[cfg(all(test, loom))]
-    loom::sync::atomic::fence(SeqCst);
-    operation()
+    super::model::before_access(word);
+    word
 }
 
 impl Shared for Word {
     #[inline]
     fn get(&self) -> u64 {
-        ordered(|| self.load(SeqCst))
+        step(self).load(SeqCst)
     }
 
     #[inline]
     fn write(&self, value: u64) {
-        self.store(value, Release);
+        step(self).store(value, Release);
     }
 
     #[inline]
     fn replace(&self, value: u64) -> u64 {
-        ordered(|| self.swap(value, SeqCst))
+        step(self).swap(value, SeqCst)
     }
 
     #[inline]
     fn swap_if(&self, expected: u64, value: u64) -> bool {
-        ordered(|| self.compare_exchange(expected, value, SeqCst, SeqCst).is_ok())
+        step(self).compare_exchange(expected, value, SeqCst, SeqCst).is_ok()
     }
 
     #[inline]
     fn set_bits(&self, bits: u64) -> u64 {
-        ordered(|| self.fetch_or(bits, SeqCst))
+        step(self).fetch_or(bits, SeqCst)
     }
 
     #[inline]
     fn clear_bits(&self, bits: u64) {
-        ordered(|| self.fetch_and(!bits, SeqCst));
+        step(self).fetch_and(!bits, SeqCst);
     }
 
     #[inline]
     fn increment(&self) -> u64 {
-        ordered(|| self.fetch_add(1, SeqCst))
+        step(self).fetch_add(1, SeqCst)
     }
 }
