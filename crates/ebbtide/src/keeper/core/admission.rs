@@ -94,7 +94,8 @@ impl<H: Host> Keeper<'_, H> {
         let bytes = request.block_bytes * count;
         let start = self.space.find_warm(bytes, self.alignment(request))?;
         // Even warm blocks need slots, and the table counts towards the limit.
-        let total = || self.space.committed_bytes() + self.host.table_backed_bytes();
+        let growth = if self.ledger.can_grant_in_place(count) { 0 } else { TABLE_GROWTH_BYTES };
+        let total = || self.space.committed_bytes() + self.host.table_backed_bytes() + growth;
         let fits = self.limit_bytes.is_none_or(|limit| total() <= limit);
         (fits && self.ledger.has_vacancy())
             .then(|| self.grant(member, request, start..start + bytes, start + bytes))
@@ -115,16 +116,19 @@ impl<H: Host> Keeper<'_, H> {
         let start = self.space.find_free(bytes, self.alignment(request)).ok_or(short(arena, 0))?;
         let blocks = start..start + bytes;
         let (limit, room_bytes) = self.room(request);
+        // The rest of a cold page is nobody else's until this writer has backed it.
+        let last_cold = self.space.cold_pages(&blocks).pop();
+        let paged = start..last_cold.map_or(blocks.end, |pages| pages.end.max(blocks.end));
         // Backing on to the end of a huge page makes the following blocks several times cheaper.
         let wants_huge =
             request.huge_pages && self.space.committed_bytes() + bytes >= HUGE_FROM_BYTES;
-        let stretched = wants_huge.then(|| self.space.stretched_end(&blocks, HUGE_PAGE_BYTES));
+        let stretched = wants_huge.then(|| self.space.stretched_end(&paged, HUGE_PAGE_BYTES));
         let fits = |end: &u64| {
             room_bytes > 0
                 && self.space.cold_pages(&(start..*end)).iter().map(size).sum::<u64>() <= room_bytes
         };
         let end =
-            stretched.into_iter().chain([blocks.end]).find(fits).ok_or(short(limit, room_bytes))?;
+            stretched.into_iter().chain([paged.end]).find(fits).ok_or(short(limit, room_bytes))?;
         Ok(self.grant(member, request, blocks, end))
     }
 
@@ -137,8 +141,7 @@ impl<H: Host> Keeper<'_, H> {
         blocks: Range<u64>,
         end: u64,
     ) -> Grant {
-        let mut cold = self.space.cold_pages(&(blocks.start..end));
-        self.space.take(self.now, &(blocks.start..end));
+        let mut cold = self.space.take(self.now, &(blocks.start..end));
         self.grants += 1;
         self.cold_granted_bytes += cold.iter().map(size).sum::<u64>();
         if cold.len() > MAX_COLD_RANGES {

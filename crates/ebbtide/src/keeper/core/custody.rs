@@ -11,6 +11,7 @@ use crate::table::{Hold, MAX_SLOTS, MemberId, ObjectId, Phase, Table};
 const MAX_HOLDS: u64 = 4 * MAX_SLOTS as u64;
 /// How long a job's scope waits for the member that asked to take its own hold.
 const JOB_GRACE_MS: Millis = 2_000;
+const SCOPE_TRIES: usize = 16;
 
 #[derive(Debug)]
 struct JobScope {
@@ -125,14 +126,7 @@ impl<H: Host> Keeper<'_, H> {
         {
             return Ok(known);
         }
-        let granted = self.open_scope(MemberId::KEEPER)?;
-        let slot = self.granted_slot(granted.slot()).ok_or(Refusal::ObjectGone)?;
-        if !slot.claim(MemberId::KEEPER, granted.generation()) {
-            return Err(Refusal::ObjectGone);
-        }
-        slot.seal(MemberId::KEEPER);
-        slot.release(MemberId::KEEPER, Hold::View);
-        let scope = ObjectId::new(granted.slot(), granted.generation() + 1);
+        let scope = self.open_own_scope()?;
         self.custody.counts.insert(scope, 1);
         self.custody.total += 1;
         // A root in another PID namespace cannot be watched; the job's members then decide.
@@ -141,6 +135,21 @@ impl<H: Host> Keeper<'_, H> {
             .jobs
             .insert(job, JobScope { scope, root, held_until: Some(self.now + JOB_GRACE_MS) });
         Ok(scope)
+    }
+
+    /// A claim fails while the taker of a stale id has its bit on the slot, so try others.
+    fn open_own_scope(&mut self) -> Result<ObjectId, Refusal> {
+        for _ in 0..SCOPE_TRIES {
+            let granted = self.open_scope(MemberId::KEEPER)?;
+            if let Some(slot) = self.granted_slot(granted.slot())
+                && slot.claim(MemberId::KEEPER, granted.generation())
+            {
+                slot.seal(MemberId::KEEPER);
+                slot.release(MemberId::KEEPER, Hold::View);
+                return Ok(ObjectId::new(granted.slot(), granted.generation() + 1));
+            }
+        }
+        Err(Refusal::ObjectGone)
     }
 
     pub(super) fn release_ended_jobs(&mut self) {

@@ -70,6 +70,15 @@ impl Ledger {
         !self.open.is_empty() || self.groups.len() < self.max_groups
     }
 
+    /// Whether the next `count` slots lie in a page of the table that is backed already.
+    pub(super) fn can_grant_in_place(&self, count: u64) -> bool {
+        self.open.first().is_some_and(|number| {
+            let granted = self.groups[*number as usize].granted;
+            let is_backed = granted > 0 || self.emptied.contains_key(number);
+            is_backed && count <= u64::from(GROUP_SLOTS - granted)
+        })
+    }
+
     pub(super) fn get(&self, slot: u32) -> Option<&Block> {
         let (group, position) = place(slot);
         self.groups.get(group)?.blocks.get(position)?.as_ref()

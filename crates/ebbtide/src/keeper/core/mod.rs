@@ -43,6 +43,8 @@ const WAITING_TICK_MS: Millis = 1;
 const BUSY_TICK_MS: Millis = 100;
 const IDLE_TICK_MS: Millis = 250;
 const URGENT_PROBE_MS: Millis = 10;
+/// A death is noticed within a second, even if the probe comes an idle tick late.
+const LONGEST_PROBE_MS: Millis = 700;
 /// Members ask again, with their headroom read afresh, if they want to wait longer.
 const LONGEST_WAIT_MS: Millis = 1_000;
 
@@ -264,7 +266,8 @@ impl<'t, H: Host> Keeper<'t, H> {
         if is_routine {
             // A probe costs more with each member, so with hundreds it is made less often.
             // Whoever needs room or figures gets a fresh one.
-            let probe_interval_ms = IDLE_TICK_MS + 3 * self.member_count().min(500) as Millis;
+            let probe_interval_ms =
+                (IDLE_TICK_MS + 3 * self.member_count() as Millis).min(LONGEST_PROBE_MS);
             if std::mem::take(&mut self.probe_soon) || self.probed_at + probe_interval_ms <= now {
                 self.probe();
             }

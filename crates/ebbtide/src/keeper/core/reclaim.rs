@@ -105,9 +105,7 @@ impl<'t, H: Host> Keeper<'t, H> {
         freed.ended_a_scope |= block.bytes == 0;
         for range in [Some(block.range()), self.margins.remove(&id.slot())].into_iter().flatten() {
             if state.is_unbacked() {
-                // Its writer died or gave up, so it may be neither warm nor cold.
-                self.space.give_back(range.clone(), used_at);
-                self.space.discard(&range, &mut self.to_punch);
+                self.space.abandon(range, &mut self.to_punch);
             } else {
                 freed.ranges.push((range, used_at));
             }

@@ -31,8 +31,9 @@ impl<H: Host> Keeper<'_, H> {
             (self.host.arena_backed_bytes(), self.host.table_backed_bytes());
         let kept_bytes = self.space.committed_bytes() - self.space.returning_bytes();
         let backed_bytes = arena_bytes + table_bytes;
-        let could_grow_to =
-            || (backed_bytes + self.host.headroom_bytes()).min(self.space.arena_bytes());
+        let could_grow_to = || {
+            backed_bytes.saturating_add(self.host.headroom_bytes()).min(self.space.arena_bytes())
+        };
         Stats {
             limit_bytes: self.limit_bytes.unwrap_or_else(could_grow_to),
             backed_bytes,

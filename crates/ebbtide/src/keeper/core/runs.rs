@@ -70,6 +70,12 @@ impl Runs {
         gaps
     }
 
+    /// The parts of `range` that are in the set, last first.
+    pub(super) fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let runs = self.ends.range(..range.end).rev();
+        runs.map(|(start, end)| overlap(&(*start..*end), range)).take_while(|part| !part.is_empty())
+    }
+
     /// `range` must not overlap the set.
     pub(super) fn insert(&mut self, mut range: Range<u64>) {
         if range.is_empty() {
@@ -125,6 +131,8 @@ mod tests {
                 let range = start..start + bytes;
                 let gaps = runs.gaps(&range);
                 prop_assert_eq!(&gaps, &model.gaps(&range).collect::<Vec<_>>());
+                let parts = model.overlapping(&range).rev().map(|run| overlap(run, &range));
+                prop_assert!(runs.parts(&range).eq(parts));
                 if insert {
                     gaps.into_iter().for_each(|gap| runs.insert(gap));
                     model.insert(range);

@@ -22,6 +22,8 @@ pub(super) struct Space {
     warm: Runs,
     /// Covers `warm`, but for expired scraps of pages that something else is using.
     ages: Ages,
+    /// Pages that count as backed, but whose writer gave up. Whoever gets a part must back them.
+    doubtful: Runs,
     retention: Retention,
     returning_bytes: u64,
 }
@@ -30,8 +32,16 @@ impl Space {
     pub(super) fn new(arena_bytes: u64, page_bytes: u64, retain: Retain) -> Self {
         let mut free = Runs::default();
         free.insert(0..arena_bytes);
-        let (warm, ages, retention) = (Runs::default(), Ages::default(), Retention::new(retain));
-        Self { arena_bytes, page_bytes, free, warm, ages, retention, returning_bytes: 0 }
+        Self {
+            arena_bytes,
+            page_bytes,
+            free,
+            warm: Runs::default(),
+            ages: Ages::default(),
+            doubtful: Runs::default(),
+            retention: Retention::new(retain),
+            returning_bytes: 0,
+        }
     }
 
     pub(super) fn arena_bytes(&self) -> u64 {
@@ -91,29 +101,43 @@ impl Space {
         if is_free { end } else { range.end }
     }
 
-    /// The pages that a free `range` needs backed.
+    /// The pages that taking a free `range` would commit.
     pub(super) fn cold_pages(&self, range: &Range<u64>) -> Vec<Range<u64>> {
         self.warm.gaps(range).iter().map(|gap| outer(gap, self.page_bytes)).collect()
     }
 
-    pub(super) fn take(&mut self, now: Millis, range: &Range<u64>) {
-        let cold = self.cold_pages(range);
+    /// Takes a free `range` that splits no cold page, and returns the pages to back, in order.
+    pub(super) fn take(&mut self, now: Millis, range: &Range<u64>) -> Vec<Range<u64>> {
+        let mut cold = self.cold_pages(range);
         self.free.remove(range);
         self.warm.remove(range);
         for (bytes, used_at) in self.ages.remove(range) {
             self.retention.note_reused(now, bytes, used_at);
         }
         self.retention.note_cold(now, cold.iter().map(size).sum());
-        if let Some(last) = cold.last() {
-            self.warm.insert(range.end..last.end);
-            self.ages.insert(range.end..last.end, now);
-        }
+        cold.extend(self.doubtful.parts(&outer(range, self.page_bytes)));
+        cold.sort_unstable_by_key(|pages| pages.start);
+        cold
     }
 
     pub(super) fn give_back(&mut self, range: Range<u64>, used_at: Millis) {
         self.free.insert(range.clone());
         self.warm.insert(range.clone());
         self.ages.insert(range, used_at);
+    }
+
+    /// Frees a `range` that its writer may or may not have backed.
+    pub(super) fn abandon(&mut self, range: Range<u64>, punches: &mut Vec<Range<u64>>) {
+        if range.is_empty() {
+            return;
+        }
+        // The pages at its ends may be shared with other blocks, and so cannot be punched.
+        let pages = outer(&range, self.page_bytes);
+        self.doubtful.remove(&pages);
+        self.doubtful.insert(pages);
+        self.free.insert(range.clone());
+        self.warm.insert(range.clone());
+        self.discard(&range, punches);
     }
 
     /// Sets aside, for punching, the warm memory whose time is up.
@@ -149,7 +173,7 @@ impl Space {
     }
 
     /// Sets aside every wholly warm page that the warm `range` touches, and returns their size.
-    pub(super) fn discard(&mut self, range: &Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
+    fn discard(&mut self, range: &Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
         self.ages.remove(range);
         let Some(run) = self.warm.containing(range.start) else { return 0 };
         let pages = overlap(&outer(range, self.page_bytes), &inner(&run, self.page_bytes));
@@ -173,6 +197,7 @@ impl Space {
     fn fence(&mut self, pages: Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
         let bytes = size(&pages);
         self.free.remove(&pages);
+        self.doubtful.remove(&pages);
         self.returning_bytes += bytes;
         punches.push(pages);
         bytes

@@ -1,1 +1,9 @@
-//! Simulation of the keeper.
+//! The keeper against a simulated kernel, clock and members.
+
+mod admission;
+mod custody;
+mod hostile;
+mod model;
+mod retention;
+mod sim;
+mod steps;
