@@ -1,6 +1,7 @@
 //! The `ebbtide` command, shared by the binary and the Python package.
 
 mod arguments;
+mod notice;
 mod objects;
 mod report;
 mod run;

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use ebbtide::internal::check_name;
 use ebbtide::{Ref, Size, Store};
 
 use crate::Failure;
@@ -24,6 +25,7 @@ pub(crate) fn put(
         _ => File::open(path),
     };
     let mut file = file.map_err(unreadable)?;
+    check_name(name)?;
     let store = target.connect()?.with_timeout(timeout);
     let object = match read_in_place(&store, &mut file)? {
         Some(object) => object,
@@ -62,6 +64,7 @@ pub(crate) fn get(target: &Target, name: &str, timeout: Duration) -> Result<(), 
 }
 
 pub(crate) fn remove(target: &Target, names: &[String]) -> Result<(), Failure> {
+    names.iter().try_for_each(|name| check_name(name))?;
     let store = target.connect()?;
     let mut last_missing = None;
     for name in names {

@@ -51,8 +51,8 @@ pub use {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        JOB_VARIABLE, Job, Launcher, Message, Object, RawDraft, SOCKET_VARIABLE, Scope, Session,
-        Ticket, Writable, observe,
+        JOB_VARIABLE, Job, Launcher, Message, Object, RUN_VARIABLE, RawDraft, SOCKET_VARIABLE,
+        Scope, Session, Ticket, Writable, observe, report_attachment,
     };
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{Server, become_private_keeper};

@@ -38,9 +38,9 @@ struct Handover {
 
 fn registry() -> MutexGuard<'static, Registry> {
     static HOOKS: Once = Once::new();
-    // SAFETY: the hooks are plain functions of this library, which is never unloaded.
     HOOKS.call_once(|| {
-        _ = unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) }
+        // SAFETY: the hooks are plain functions of this library, which is never unloaded.
+        unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
     });
     SESSIONS.lock().unwrap_or_else(PoisonError::into_inner)
 }

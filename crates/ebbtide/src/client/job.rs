@@ -4,7 +4,9 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::os::fd::OwnedFd;
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -22,6 +24,8 @@ use crate::{Error, Result};
 
 pub const SOCKET_VARIABLE: &str = "EBBTIDE_SOCKET";
 pub const JOB_VARIABLE: &str = "EBBTIDE_JOB";
+/// Switches on the Python package's start-up hook. Its value is where to report attachment.
+pub const RUN_VARIABLE: &str = "EBBTIDE_RUN";
 
 /// A keeper may be exiting just as we arrive, or its starter may have died.
 const START_TRIES: u32 = 5;
@@ -151,6 +155,14 @@ impl Job {
             }
         }
     }
+}
+
+/// Tells `ebbtide run` that it has reached a program. It listens for the first report only.
+pub fn report_attachment(watcher: &[u8]) {
+    let _ = UnixDatagram::unbound().and_then(|socket| {
+        socket.set_nonblocking(true)?;
+        socket.send_to_addr(b"!", &SocketAddr::from_abstract_name(watcher)?)
+    });
 }
 
 fn launch(launcher: &Launcher, listener: OwnedFd, orders: Orders) -> Result<()> {

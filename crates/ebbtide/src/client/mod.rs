@@ -16,7 +16,7 @@ mod ticket;
 mod writable;
 
 pub use draft::{Draft, RawDraft};
-pub use job::{JOB_VARIABLE, Job, Launcher, SOCKET_VARIABLE};
+pub use job::{JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment};
 pub use object::{Object, Ref, View};
 pub use queue::{Message, Queue};
 pub use requests::observe;

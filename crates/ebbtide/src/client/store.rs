@@ -6,7 +6,10 @@ use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{Draft, JOB_VARIABLE, Job, Launcher, Ref, SOCKET_VARIABLE, Session, View};
+use super::{
+    Draft, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, Ref, SOCKET_VARIABLE, Session, View,
+    report_attachment,
+};
 use crate::format::{ArrayHeader, Contents, Layout};
 use crate::patience::Patience;
 use crate::protocol::{Address, NamedObject, Stats};
@@ -55,6 +58,7 @@ impl Store {
 
     #[doc(hidden)]
     pub fn from_session(session: Arc<Session>) -> Self {
+        std::env::var_os(RUN_VARIABLE).inspect(|watcher| report_attachment(watcher.as_bytes()));
         Self { session, timeout: DEFAULT_TIMEOUT }
     }
 
