@@ -1,9 +1,12 @@
 """What the tests share: running real programs, and reading the kernel's own figures."""
 
+import contextlib
 import functools
 import importlib.util
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,6 +19,10 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).resolve().parent.parent
 EBBTIDE = str(Path(sys.executable).with_name("ebbtide"))
 BOXED = str(ROOT / "scripts" / "boxed")
+# Seconds to wait for what is sure to happen, but has no promised deadline.
+PATIENCE = 60
+# What a store at rest may hold beyond its live objects.
+ALLOWANCE_BYTES = 8 * MIB
 
 
 def need(is_available, what):
@@ -88,3 +95,100 @@ def kernel_bytes(keeper_pid):
             continue
     assert blocks, f"process {keeper_pid} has no store"
     return 512 * sum(blocks.values())
+
+
+def keeper_of(store):
+    return store.stats()["keeper_pid"]
+
+
+def is_running(pid):
+    """A zombie has given back all that it had, and reaping it is not our business."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return "\nState:\tZ" not in status or "\nThreads:\t1\n" not in status
+
+
+def kill_keeper(store):
+    pid = keeper_of(store)
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid), PATIENCE)
+
+
+def mappings():
+    return Path("/proc/self/maps").read_text().splitlines()
+
+
+def is_in_store(address):
+    """Whether the kernel says that this address shows a store's memory."""
+    for line in mappings():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return "/memfd:ebbtide-arena" in line
+    return False
+
+
+def descriptor_count():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def processes_with(marker):
+    """The running processes that have inherited `marker` in their environment."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if marker.encode() in path.read_bytes():
+                found.append(int(path.parent.name))
+    return found
+
+
+@functools.cache
+def _can_trace():
+    return shutil.which("strace") and run(["strace", "true"], check=False).returncode == 0
+
+
+def strace(*options):
+    """A command prefix."""
+    need(_can_trace(), "strace, and the right to use it")
+    return ["strace", "-qq", *options]
+
+
+def python(source, *arguments, prefix=(), **options):
+    """Runs a program as a job of its own."""
+    return run([*prefix, sys.executable, "-c", textwrap.dedent(source), *arguments], **options)
+
+
+@contextlib.contextmanager
+def started(command, *, env=None, **options):
+    """A program in a session of its own, whose whole group is killed afterwards."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(
+        [str(word) for word in command],
+        env=clean_environment(**env or {}),
+        start_new_session=True,
+        text=True,
+        **pipes | options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            # Until it is reaped, its id cannot have gone to another.
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def serving(socket, *options):
+    with started([EBBTIDE, "serve", "--socket", socket, *options]) as server:
+        assert "serving at" in (line := server.stderr.readline()), line
+        yield server
+
+
+@functools.cache
+def cargo_binary(kind, name):
+    """Builds a `--bin` or an `--example` of the command's crate, as `cargo test` does."""
+    need(shutil.which("cargo"), "cargo")
+    build = ["cargo", "build", "--locked", "--message-format=json", "-p", "ebbtide-cli", kind, name]
+    messages = map(json.loads, run(build, cwd=ROOT).stdout.splitlines())
+    return next(message["executable"] for message in messages if message.get("executable"))
