@@ -104,17 +104,20 @@ fn a_fork_may_share_holds_behind_the_scan() {
     }
 }
 
-/// Two moves, because the hold has to slip past both looks of the scan.
 #[test]
-fn a_hold_may_pass_through_two_forks_behind_the_scan() {
-    fn fork_twice(world: &World) -> bool {
-        for (parent, child) in [(world.consumer, world.other), (world.other, world.producer)] {
-            world.slot().share(child, Hold::Ref);
-            world.slot().release(parent, Hold::Ref);
+fn a_hold_taken_during_the_scan_may_pass_to_a_child() {
+    fn take_and_fork(world: &World) -> bool {
+        take(world) && {
+            world.slot().share(world.other, Hold::View);
+            world.slot().release(world.consumer, Hold::View);
+            true
         }
-        true
     }
-    check(EXHAUSTIVE, &CASTS, |w| (put_for_consumer(w), survives(w, fork_twice, World::vacate)));
+    let outcomes = check(EXHAUSTIVE, &CASTS, |world| {
+        world.put_and_release();
+        sole_winner(world.race([take_and_fork, World::vacate]))
+    });
+    assert_eq!(outcomes, ["Some(0)", "Some(1)"]);
 }
 
 #[test]

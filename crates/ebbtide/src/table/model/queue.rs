@@ -127,9 +127,13 @@ fn a_pop_makes_room_for_one() {
     assert_eq!(outcomes, ["[2]", "[3]", "[]"]);
 }
 
-/// Passes the first head, recycles its slot, and sends that as a new message.
 fn go_round(world: &World) -> Vec<u32> {
     world.push(1, None);
+    pop_and_resend(world)
+}
+
+/// Passes the first head, recycles its slot, and sends that as a new message.
+fn pop_and_resend(world: &World) -> Vec<u32> {
     let popped = world.pop(world.consumer);
     if world.recycle() {
         world.slot().seal(world.producer);
@@ -160,6 +164,34 @@ fn a_slow_popper_is_not_fooled_by_a_recycled_link() {
         slow
     });
     assert_eq!(outcomes, ["[0]", "[1]", "[]"]);
+}
+
+#[test]
+fn a_link_is_not_recycled_while_a_slow_pusher_leaves_it_as_the_tail() {
+    let outcomes = check(Some(4), &CASTS[..1], |world| {
+        world.open_queue();
+        let [_, popped] = world.race([|w| w.push(1, None), pop_and_resend]);
+        [popped, world.drain()].concat()
+    });
+    assert_eq!(outcomes, ["[1, 0]", "[1]"]);
+}
+
+#[test]
+fn an_overtaken_popper_still_gets_a_waiting_message() {
+    fn overtake(world: &World) -> Vec<u32> {
+        let popped = [pop_and_resend(world), world.pop(world.consumer)].concat();
+        let passed = world.slot_of(message(1));
+        passed.vacate(passed.state());
+        popped
+    }
+    let outcomes = check(Some(3), &CASTS[..1], |world| {
+        world.open_queue();
+        (1..4).for_each(|slot| _ = world.push(slot, None));
+        let [slow, popped] = world.race([|w| w.pop(w.other), overtake]);
+        assert_eq!(sorted(&[&slow, &popped]), [1, 2, 3]);
+        slow
+    });
+    assert_eq!(outcomes, ["[1]", "[2]", "[3]"]);
 }
 
 #[test]
