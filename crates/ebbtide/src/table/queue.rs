@@ -79,11 +79,17 @@ impl<'a> SharedQueue<'a> {
     /// The id and position of the last message, moving `tail` up to it.
     #[inline]
     fn last(self) -> Result<(u64, u64), Damaged> {
+        let mut passed = None;
         loop {
-            match self.read(TAIL)? {
-                (id, link, position) if link == LAST | id => return Ok((id, position)),
-                (id, next, _) => self.words[TAIL].swap_if(id, next),
-            };
+            let (id, link, position) = self.read(TAIL)?;
+            if link == LAST | id {
+                return Ok((id, position));
+            }
+            // Positions only grow, so links that go round in a circle cannot trap us.
+            if passed.replace(position) >= Some(position) {
+                return Err(Damaged);
+            }
+            self.words[TAIL].swap_if(id, link);
         }
     }
 
@@ -144,6 +150,41 @@ impl<'a> SharedQueue<'a> {
                 self.table.mark_dirty(passed.index);
                 return Ok(Some(held));
             }
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SLOTS: u32 = 4;
+
+    fn link() -> impl Strategy<Value = u64> {
+        let id = || (0..=SLOTS).prop_map(|slot| ObjectId::new(slot, 1).0);
+        prop_oneof![4 => id(), 1 => id().prop_map(|id| LAST | id), 1 => any::<u64>()]
+    }
+
+    proptest! {
+        #[test]
+        fn damage_is_an_error_and_never_a_hang(
+            ends in [link(), link()],
+            records in prop::collection::vec((link(), prop_oneof![0..4u64, any::<u64>()]), 4),
+        ) {
+            let table_words: Vec<_> = (0..Table::word_count(SLOTS)).map(|_| Word::new(0)).collect();
+            let (table, words) = (Table::new(&table_words, SLOTS), Default::default());
+            let queue = SharedQueue::new(table, &words);
+            words[HEAD].write(ends[0]);
+            words[TAIL].write(ends[1]);
+            for (slot, (link, position)) in (0..).map_while(|i| table.slot(i)).zip(&records) {
+                slot.link().write(*link);
+                slot.counter().write(*position);
+            }
+            let has_last = (0..).zip(&records).any(|(i, r)| r.0 == LAST | ObjectId::new(i, 1).0);
+            prop_assert!(queue.len().is_err() || has_last);
+            prop_assert!(!matches!(queue.pop(|_| None::<()>), Ok(Some(()))));
         }
     }
 }
