@@ -67,6 +67,26 @@ fn recurring_demand_is_warm_from_its_third_round_whatever_its_size() {
 }
 
 #[test]
+fn demand_that_builds_and_ebbs_slowly_is_warm_from_its_third_round() {
+    for huge_pages in [false, true] {
+        let (mut sim, member) = store(Retain::Adaptive);
+        sim.huge_pages = huge_pages;
+        let cold = [(); 20].map(|()| {
+            let before = sim.keeper.cold_granted_bytes;
+            let blocks: Vec<_> =
+                (0..64).map(|_| (sim.put(member, MIB), sim.advance(50)).0).collect();
+            for block in &blocks {
+                sim.release(member, block);
+                sim.advance(50);
+            }
+            sim.advance(20_000);
+            sim.keeper.cold_granted_bytes - before
+        });
+        assert_eq!(cold[2..], [0; 18]);
+    }
+}
+
+#[test]
 fn demand_stays_warm_across_the_deaths_of_its_workers() {
     let (mut sim, _) = store(Retain::Adaptive);
     let cold = [(); 5].map(|()| {
