@@ -19,7 +19,7 @@ test-rust:
 test-model:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom table::model
 
-test-python: install .venv/dev
+test-python: install .venv/dev .venv/oldest/installed
 	$(BIN)/python -m pytest
 
 lint: .venv/dev
@@ -51,6 +51,11 @@ install: .venv/installed
 
 .venv/dev: requirements-dev.txt .venv/tools
 	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+.venv/oldest/installed: tests/adapters/requirements-oldest.txt .venv/tools
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $(@D) -r $<
 	touch $@
 
 .venv/peers: benches/requirements.txt .venv/tools

@@ -18,26 +18,25 @@ if TYPE_CHECKING:
     from typing import Any
 
 RUN_VARIABLE = "EBBTIDE_RUN"
+SUMMARY_VARIABLE = "EBBTIDE_SUMMARY"
 
 # A module, and the adapter and function that patch it.
 PATCHES = {
     "multiprocessing.queues": ("multiprocessing", "patch_queues"),
     "multiprocessing.pool": ("multiprocessing", "patch_pool"),
-    "torch.utils.data.dataloader": ("torch", "patch_loader"),
-    "torchdata.stateful_dataloader.stateful_dataloader": ("torch", "patch_stateful_loader"),
-    "grain._src.python.dataset.transformations.process_prefetch": ("grain", "patch_prefetch"),
-    "grain._src.python.dataset.transformations.batch": ("grain", "patch_batching"),
-    "grain._src.python.operations": ("grain", "patch_batching"),
+    "torch": ("torch", "patch_torch"),
+    "torchdata.stateful_dataloader": ("torch", "patch_torchdata"),
+    "grain": ("grain", "patch_grain"),
+    "joblib": ("joblib", "patch_joblib"),
 }
+
+# The pid of the program that `ebbtide run --summary` became.
+_summarised = os.environ.get(SUMMARY_VARIABLE)
+wants_counts = bool(_summarised)
 
 
 def _patch(name: str, module: ModuleType) -> None:
-    try:
-        __import__("ebbtide.adapters", fromlist=["apply"]).apply(*PATCHES[name], module)
-    except Exception as error:
-        import warnings
-
-        warnings.warn(f"ebbtide: leaving {name} as it is: {error!r}", RuntimeWarning, stacklevel=1)
+    __import__("ebbtide.adapters", fromlist=["apply"]).apply(*PATCHES[name], module)
 
 
 class _PatchingLoader:
@@ -86,14 +85,29 @@ def install() -> None:
 
 def attach() -> None:
     """Installs the hooks, and tells `ebbtide run` that it has reached a Python."""
+    install()
+    report("attached")
+    if _summarised == str(os.getpid()):
+        import atexit
+
+        # A container ends with its program, so the summary has to come out before that.
+        atexit.register(lambda: _summarised == str(os.getpid()) and report("exiting", True))
+
+
+def report(message: str, await_answer: bool = False) -> None:
+    """Sends a line to the process that `ebbtide run` left watching, if it is still there."""
     import _socket
 
-    install()
     try:
-        report = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         try:
-            report.sendto(b"!", _socket.MSG_DONTWAIT, "\0" + os.environ[RUN_VARIABLE])
+            line.settimeout(2.0)
+            line.bind("")
+            line.connect("\0" + os.environ.get(RUN_VARIABLE, ""))
+            line.send(message.encode(errors="replace")[:1024])
+            if await_answer:
+                line.recv(1)
         finally:
-            report.close()
+            line.close()
     except OSError:
-        pass  # It listens for the first report only.
+        pass

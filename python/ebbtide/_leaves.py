@@ -36,9 +36,6 @@ class Leaves:
         self._arrays: list[ArrayEntry] = []
         self._tensors: list[Any] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._arrays or self._tensors)
-
     def take_array(self, array: np.ndarray[Any, Any]) -> Reduced:
         order = "F" if array.flags.fnc else "C"
         self._arrays.append((len(self.blobs), array.dtype, array.shape, order))

@@ -101,4 +101,7 @@ def storage_over(buffer: Any) -> Any:
     torch = sys.modules["torch"]
     if not len(buffer):
         return torch.UntypedStorage(0, device="cpu")
-    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    # `share_memory_()` moves a storage's data, and NumPy arrays made before then still need it.
+    storage._ebbtide_buffer = buffer
+    return storage

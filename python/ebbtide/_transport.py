@@ -7,39 +7,29 @@ from __future__ import annotations
 
 import copyreg
 import io
+import multiprocessing
 import pickle
-import warnings
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from ebbtide import _leaves, _native, _tensors
+from ebbtide import _leaves, _native, _notices, _tensors
 from ebbtide._errors import Error
 from ebbtide._native import Buffer, Ref, Scope
 
-# Below this an array is quicker through the pipe.
+# Below this, bytes are quicker through the pipe.
 SMALL_BYTES = 4096
 # From this size a blob is an object of its own, so that it is freed on its own.
 LARGE_BYTES = 64 * 1024
 
+_STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+# Which blobs, and then a ticket for them, or their bytes.
+_Shipment = tuple[list[int], bytes | list[bytes]]
+
 # Memory from `Lane.reserve` that has not been sent, by address.
 _reserved: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
-_warned: set[str] = set()
-
-
-def warn_once(topic: str, message: str) -> None:
-    if topic not in _warned:
-        _warned.add(topic)
-        # Raising here, under `-W error`, would make a feeder thread drop its item.
-        try:
-            warnings.warn(f"ebbtide: {message}", RuntimeWarning, stacklevel=2)
-        except RuntimeWarning as warning:
-            warnings.showwarning(warning, RuntimeWarning, __file__, 0)
-
-
-def _warn_of_fallback(error: Error) -> None:
-    warn_once("fallback", f"sending arrays through the pipe instead, which is slower: {error}")
 
 
 def reserved_for(blob: Any) -> Buffer | None:
@@ -58,18 +48,19 @@ class Lane:
 
     def __init__(self, scope: Scope, *, carries_tensors: bool, falls_back: bool = True) -> None:
         self.scope = scope
+        self.whereabouts = scope.whereabouts
         # A tensor on an ordinary queue becomes shared memory, which a program may rely on.
         self.carries_tensors = carries_tensors
         # Whether there is a pipe behind the lane, for when the store is full or gone.
         self.falls_back = falls_back
-        self.whereabouts = scope.whereabouts
+        # Smaller arrays stay in the pickle.
+        self.min_array_bytes = SMALL_BYTES
 
     def reserve(self, nbytes: int) -> Buffer | None:
-        """Memory to build a batch in, which is then sent with no copy."""
+        """Memory to build a batch in, which is then sent with no copy. `None` if there is none."""
         try:
             buffer = self.scope.reserve(nbytes)
-        except Error as error:
-            _warn_of_fallback(error)
+        except Error:
             return None
         _reserved[buffer.address] = buffer
         return buffer
@@ -78,24 +69,22 @@ class Lane:
 class Parcel:
     """One value on its way. `cancel` frees what it holds if it is not sent after all."""
 
+    __slots__ = ("_fallback", "_lane", "_protocol", "_tickets", "_timeout", "leaves")
+
     def __init__(
         self, lane: Lane, protocol: int | None = None, timeout: float | None = 0.0
     ) -> None:
         self._lane = lane
         self._protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
         self._timeout = timeout
-        self._leaves = _leaves.Leaves()
         self._tickets: list[tuple[Any, bytes]] = []
+        self._fallback: str | None = None
+        self.leaves: _leaves.Leaves | None = None
 
     def pack(self, value: object) -> memoryview:
         try:
-            stream = self._pickle(value)
-            if not self._leaves:
-                return stream
-            manifest = self._leaves.finish()
-            shipments = self._ship(self._leaves.blobs)
-            call = _Call(_open, self._lane.whereabouts, bytes(stream), manifest, shipments)
-            return memoryview(pickle.dumps(call, 5))
+            stream = self.pickle(value)
+            return stream if self.leaves is None else self._wrap(stream, self.leaves)
         except BaseException:
             self.cancel()
             raise
@@ -107,52 +96,66 @@ class Parcel:
             except Error:
                 continue  # It ends with the lane anyway.
 
-    def _pickle(self, value: object) -> memoryview:
+    def pickle(self, value: object) -> memoryview:
         file = io.BytesIO()
         pickler = pickle.Pickler(file, self._protocol)
         reducers: dict[type, Any] = {**copyreg.dispatch_table, **_STOCK_REDUCERS}
-        reducers[Ref] = self._reduce_ref
+        reducers[Ref] = self.reduce_ref
         # A program's own reducer for arrays stays in charge.
-        reducers.setdefault(_leaves.array_type() or Ref, self._reduce_array)
+        reducers.setdefault(_leaves.array_type() or Ref, self.reduce_array)
         if self._lane.carries_tensors and (tensor := _tensors.tensor_type()):
             reducers[tensor] = self._reduce_tensor
         pickler.dispatch_table = reducers
         pickler.dump(value)
         return file.getbuffer()
 
-    def _reduce_ref(self, ref: Ref) -> _leaves.Reduced:
+    def reduce_ref(self, ref: Ref) -> _leaves.Reduced:
         self._tickets.append(ref._issue(self._lane.scope))
         return _native.redeem_ref, self._tickets[-1]
 
-    def _reduce_array(self, array: Any) -> Any:
-        dtype = array.dtype
-        # Unpickling turns an array to native byte order, and a drop-in must do the same.
-        is_worthwhile = array.nbytes >= SMALL_BYTES and dtype.isnative
-        is_wanted = is_worthwhile or not self._lane.falls_back or reserved_for(array) is not None
-        if is_wanted and _leaves.has_flat_bytes(dtype):
-            return self._leaves.take_array(array)
+    def reduce_array(self, array: Any) -> Any:
+        dtype, flags = array.dtype, array.flags
+        is_plain = dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous
+        if array.nbytes < self._lane.min_array_bytes and is_plain and flags.writeable:
+            return _small_array, (array.tobytes(), dtype.char, array.shape)
+        if _leaves.has_flat_bytes(dtype):
+            # In a pipe's place, an array must arrive as pickling would leave it. That swaps the
+            # bytes of some foreign-endian arrays, and keeps some arrays read-only.
+            is_unchanged = dtype.isnative and (flags.writeable or self._protocol < 5)
+            if is_unchanged or not self._lane.falls_back or reserved_for(array) is not None:
+                return self._found().take_array(array)
+            if is_plain:
+                return _read_only, (_Call(*self._found().take_array(array)),)
         return array.__reduce_ex__(self._protocol)
 
     def _reduce_tensor(self, tensor: Any) -> Any:
         if _tensors.is_plain(tensor) and not (tensor.requires_grad or tensor.is_shared()):
-            return self._leaves.take_tensor(tensor)
+            return self._found().take_tensor(tensor)
         return _STOCK_REDUCERS[type(tensor)](tensor)
 
-    def _ship(self, blobs: list[Any]) -> list[_Shipment]:
-        shipments, small, small_bytes = [], [], 0
-        for number, blob in enumerate(blobs):
-            nbytes = len(blob) if isinstance(blob, Buffer) else blob.nbytes
-            if nbytes >= LARGE_BYTES:
-                shipments.append(([number], self._send_in_place(blob) or self._send([blob])))
-            else:
-                small.append(number)
-                small_bytes += nbytes
-        if small:
+    def _found(self) -> _leaves.Leaves:
+        if self.leaves is None:
+            self.leaves = _leaves.Leaves()
+        return self.leaves
+
+    def _wrap(self, stream: memoryview, leaves: _leaves.Leaves) -> memoryview:
+        manifest, blobs = leaves.finish(), leaves.blobs
+        sizes = [len(blob) if isinstance(blob, Buffer) else blob.nbytes for blob in blobs]
+        shipments: list[_Shipment] = [
+            ([number], self._send_in_place(blobs[number]) or self._send([blobs[number]]))
+            for number, nbytes in enumerate(sizes)
+            if nbytes >= LARGE_BYTES
+        ]
+        if small := [number for number, nbytes in enumerate(sizes) if nbytes < LARGE_BYTES]:
             parts = [blobs[number] for number in small]
-            shipments.append(
-                (small, self._send(parts) if small_bytes >= SMALL_BYTES else _inline(parts))
-            )
-        return shipments
+            is_tiny = sum(sizes[number] for number in small) < SMALL_BYTES
+            shipments.append((small, _inline(parts) if is_tiny else self._send(parts)))
+        if self._lane.falls_back:
+            _notices.count_batch(sum(sizes), self._fallback)
+            if multiprocessing.parent_process() is not None:
+                _native.note_batch(sum(sizes))
+        contents = self._lane.whereabouts, bytes(stream), manifest, shipments, self._fallback
+        return memoryview(pickle.dumps(_Call(_open, contents), 5))
 
     def _send_in_place(self, blob: Any) -> bytes | None:
         buffer = reserved_for(blob)
@@ -170,30 +173,34 @@ class Parcel:
         except Error as error:
             if not self._lane.falls_back:
                 raise
-            _warn_of_fallback(error)
+            self._fallback = str(error)
             return _inline(parts)
         self._tickets.append((self._lane.whereabouts, ticket))
         return ticket
 
 
-# Which blobs, and then a ticket for them, or their bytes.
-_Shipment = tuple[list[int], bytes | list[bytes]]
+class _Call:
+    """Unpickles as the result of a call."""
 
-_STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> _leaves.Reduced:
+        return self._reduced
 
 
 def _inline(parts: list[Any]) -> list[bytes]:
     return [bytes(part) if isinstance(part, Buffer) else part.tobytes("A") for part in parts]
 
 
-class _Call:
-    """Unpickles as the result of a call."""
+def _small_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+    """Quicker than NumPy's own pickle, which pays for our looking at each array."""
+    return (_leaves.array_type() or __import__("numpy").ndarray)(shape, dtype, data).copy()
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
 
-    def __reduce__(self) -> _leaves.Reduced:
-        return self._reduced
+def _read_only(array: Any) -> Any:
+    array.flags.writeable = False
+    return array
 
 
 def _open(
@@ -201,7 +208,13 @@ def _open(
     stream: bytes,
     manifest: _leaves.Manifest,
     shipments: list[_Shipment],
+    fallback: str | None,
 ) -> Any:
+    # Here rather than in each worker of each epoch, so that a user sees it once.
+    if fallback is not None:
+        _notices.warn_once(
+            "fallback", f"sending arrays through the pipe, which is slower: {fallback}"
+        )
     blobs: dict[int, Buffer] = {}
     for numbers, goods in shipments:
         buffers = (

@@ -5,6 +5,8 @@ mod buffer;
 mod calls;
 mod channel;
 mod draft;
+#[cfg(target_env = "gnu")]
+mod heap;
 mod refs;
 mod scope;
 mod sessions;
@@ -23,6 +25,13 @@ fn main(py: Python<'_>, command_line: Vec<OsString>, launcher: Vec<OsString>) ->
     py.detach(|| ebbtide_cli::main(command_line, &Launcher(launcher)))
 }
 
+/// Other C libraries have no thresholds to fit.
+#[cfg(not(target_env = "gnu"))]
+mod heap {
+    #[pyo3::pyfunction]
+    pub(crate) fn note_batch(_batch_bytes: u64) {}
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
@@ -30,6 +39,7 @@ mod _native {
         buffer::Buffer,
         channel::Channel,
         draft::Draft,
+        heap::note_batch,
         main,
         refs::{Ref, load_ref, redeem_ref},
         scope::{Scope, receive},

@@ -41,6 +41,11 @@ impl Scope {
     }
 
     #[getter]
+    fn store(&self) -> Store {
+        Store::new(self.0.0.session().clone())
+    }
+
+    #[getter]
     fn whereabouts(&self) -> Whereabouts {
         let session = self.0.0.session();
         (session.store_id(), session.address().to_bytes())

@@ -3,27 +3,36 @@
 They keep the framework's own pipes, and send tickets down them in place of arrays.
 """
 
+import functools
 import importlib
+import sys
 from types import ModuleType
+from typing import Any
 
-from ebbtide._transport import warn_once
+from ebbtide._notices import warn_once
 
 
 class HooksMoved(Exception):
     """A framework's private names are not where the adapter expects them."""
 
 
-def require(owner: object, *names: str) -> None:
-    """Each patch calls this before it changes anything."""
-    for name in names:
-        if not hasattr(owner, name):
-            raise HooksMoved(f"{getattr(owner, '__name__', owner)} has no {name}")
+def find(module: str, *attributes: str) -> Any:
+    """A module that the framework has imported. A patch finds all it needs before it starts."""
+    try:
+        found = sys.modules[module]
+        for path in attributes:
+            functools.reduce(getattr, path.split("."), found)
+    except (KeyError, AttributeError) as missing:
+        raise HooksMoved(f"{module}: {missing}") from None
+    return found
 
 
 def apply(adapter: str, patch: str, module: ModuleType) -> None:
+    # A program's own module may have the same name as a framework.
+    if adapter != "multiprocessing" and not hasattr(module, "__path__"):
+        return
     try:
-        getattr(importlib.import_module(f"{__name__}.{adapter}"), patch)(module)
-    except HooksMoved as moved:
-        warn_once(
-            adapter, f"this version of {adapter} is not supported, and runs as usual: {moved}"
-        )
+        getattr(importlib.import_module(f"{__name__}.{adapter}"), patch)()
+    except (HooksMoved, ImportError) as moved:
+        name = module.__name__
+        warn_once(name, f"this version of {name} is not supported, and runs as usual ({moved})")

@@ -12,7 +12,8 @@ from typing import Any
 from ebbtide import _connect
 from ebbtide._errors import Error
 from ebbtide._native import Scope, Store
-from ebbtide._transport import Lane, warn_once
+from ebbtide._notices import warn_once
+from ebbtide._transport import Lane
 
 _store: Store | None = None
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
@@ -71,7 +72,6 @@ def hand_over(lane: Lane) -> tuple[Any, ...] | None:
 
 
 def take_over(whereabouts: tuple[int, bytes], ticket: bytes, carries_tensors: bool) -> Lane | None:
-    _connect.install()
     try:
         return _listed(Scope.redeem(whereabouts, ticket), carries_tensors)
     except Error as error:
@@ -79,7 +79,6 @@ def take_over(whereabouts: tuple[int, bytes], ticket: bytes, carries_tensors: bo
         return None
 
 
-def any_lane(*, for_tensors: bool = False) -> Lane | None:
-    """A lane through which a worker's batches can leave."""
-    lanes = [ref() for ref in list(_lanes.data)]  # type: ignore[attr-defined]
-    return next((lane for lane in lanes if lane and lane.carries_tensors >= for_tensors), None)
+def open_lanes() -> list[Lane]:
+    # One step of the interpreter, since other threads add and drop lanes.
+    return [lane for ref in list(_lanes.data) if (lane := ref())]  # type: ignore[attr-defined]

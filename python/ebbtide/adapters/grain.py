@@ -1,64 +1,55 @@
 """Grain's workers: batches are stacked in the store, in place of a file in /dev/shm each."""
 
 import math
-from collections.abc import Callable
-from types import ModuleType
+import sys
 from typing import Any
 
 import numpy as np
 
 from ebbtide._leaves import has_flat_bytes
 from ebbtide._transport import LARGE_BYTES, reserved_for
-from ebbtide.adapters import _lanes, require
+from ebbtide.adapters import _lanes, find
+
+_PACKAGE = "grain._src.python"
+_SHARED = f"{_PACKAGE}.ipc.shared_memory_array"
+# These stack batches straight into shared memory.
+_BATCHERS = (f"{_PACKAGE}.dataset.transformations.batch", f"{_PACKAGE}.operations")
 
 
 def _empty(shape: Any, dtype: Any) -> np.ndarray[Any, Any] | None:
     """An array that the worker's queue will carry. `None` if it has no lane."""
-    lane = _lanes.any_lane()
-    if lane is None:
+    lanes = _lanes.open_lanes()
+    if not lanes:
         return None
+    # Grain keeps even small arrays out of its pipe, and its shutdown counts on that not filling.
+    for lane in lanes:
+        lane.min_array_bytes = 0
     dtype = np.dtype(dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     # Only what is reserved keeps a foreign byte order, as Grain's own arrays do.
     wants_store = has_flat_bytes(dtype) and (nbytes >= LARGE_BYTES or not dtype.isnative)
-    buffer: Any = lane.reserve(nbytes) if wants_store else None
+    buffer: Any = lanes[0].reserve(nbytes) if wants_store else None
     return np.empty(shape, dtype) if buffer is None else np.ndarray(shape, dtype, buffer)
 
 
 class _StandIn:
-    """Grain's `shared_memory_array` module, as its batching code sees it."""
+    """Grain's `shared_memory_array` module, as its batching code sees it.
 
-    def __init__(self, stock: ModuleType) -> None:
-        self._stock = stock
+    The real class is public, and stays as it is for programs that use it directly.
+    """
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
+        return getattr(sys.modules[_SHARED], name)
 
     def SharedMemoryArray(self, shape: Any, dtype: Any = float) -> Any:
         array = _empty(shape, dtype)
-        return self._stock.SharedMemoryArray(shape, dtype) if array is None else array
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Grain sends local functions to its workers by value, with the globals that they use.
-        return _stand_in_for, (self._stock.__name__,)
+        return sys.modules[_SHARED].SharedMemoryArray(shape, dtype) if array is None else array
 
 
-def _stand_in_for(name: str) -> _StandIn:
-    return _StandIn(__import__(name, fromlist=["_"]))
-
-
-def patch_batching(module: ModuleType) -> None:
-    """The class itself is public, and stays as it is for programs that use it directly."""
-    require(module, "shared_memory_array")
-    require(module.shared_memory_array, "SharedMemoryArray", "_copy_leaf_to_shm")
-    module.shared_memory_array = _StandIn(module.shared_memory_array)  # type: ignore[attr-defined]
-
-
-def patch_prefetch(module: ModuleType) -> None:
-    require(module, "shared_memory_array")
-    shared = module.shared_memory_array
-    require(shared, "SharedMemoryArray", "_copy_leaf_to_shm")
-    stock_copy: Callable[..., Any] = shared._copy_leaf_to_shm
+def patch_grain() -> None:
+    shared = find(_SHARED, "SharedMemoryArray", "_copy_leaf_to_shm")
+    batchers = [find(name) for name in _BATCHERS]
+    stock_copy = shared._copy_leaf_to_shm
 
     def copy_leaf(leaf: Any, min_size: int = 0) -> Any:
         if not isinstance(leaf, np.ndarray) or isinstance(leaf, shared.SharedMemoryArray):
@@ -74,3 +65,6 @@ def patch_prefetch(module: ModuleType) -> None:
         return snapshot
 
     shared._copy_leaf_to_shm = copy_leaf
+    for batcher in batchers:
+        if getattr(batcher, "shared_memory_array", None) is shared:
+            batcher.shared_memory_array = _StandIn()

@@ -7,27 +7,32 @@ another host, where a ticket would mean nothing.
 import functools
 import threading
 from multiprocessing.reduction import ForkingPickler
-from types import ModuleType
 from typing import Any
 
+from ebbtide import _connect
 from ebbtide._transport import Lane, Parcel
-from ebbtide.adapters import _lanes, require
+from ebbtide.adapters import _lanes, find
 
 # Both ends of a queue's pipe carry its lane, so that it lasts as long as either.
 _LANE = "_ebbtide_lane"
 
-_sending = threading.local()
+
+class _Sending(threading.local):
+    """The lane of the queue that this thread is pickling for."""
+
+    lane: Lane | None = None
+
+
+sending = _Sending()
 
 
 class _QueuePickler(ForkingPickler):
-    @classmethod
-    def dumps(cls, obj: Any, protocol: int | None = None) -> memoryview:
-        lane: Lane | None = getattr(_sending, "lane", None)
-        return (
-            ForkingPickler.dumps(obj, protocol)
-            if lane is None
-            else Parcel(lane, protocol).pack(obj)
-        )
+    @staticmethod
+    def dumps(obj: Any, protocol: int | None = None) -> memoryview:
+        lane = sending.lane
+        if lane is None:
+            return ForkingPickler.dumps(obj, protocol)
+        return Parcel(lane, protocol).pack(obj)
 
 
 class _EndWithLane:
@@ -41,12 +46,13 @@ class _EndWithLane:
 
 
 def _rejoin_lane(end: Any, handed: tuple[Any, ...]) -> Any:
+    _connect.install()
     setattr(end, _LANE, _lanes.take_over(*handed))
     return end
 
 
-def _patch_lifetime(kind: Any) -> None:
-    stock_init, stock_getstate = kind.__init__, kind.__getstate__
+def _open_lanes_in(kind: Any) -> None:
+    stock_init = kind.__init__
 
     @functools.wraps(stock_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -54,6 +60,12 @@ def _patch_lifetime(kind: Any) -> None:
         lane = _lanes.open_lane()
         setattr(self._reader, _LANE, lane)
         setattr(self._writer, _LANE, lane)
+
+    kind.__init__ = __init__
+
+
+def _hand_lanes_over_in(kind: Any) -> None:
+    stock_getstate = kind.__getstate__
 
     @functools.wraps(stock_getstate)
     def __getstate__(self: Any) -> tuple[Any, ...]:
@@ -64,38 +76,43 @@ def _patch_lifetime(kind: Any) -> None:
             return state
         return tuple(_EndWithLane(item, handed) if item is self._writer else item for item in state)
 
-    kind.__init__, kind.__getstate__ = __init__, __getstate__
+    kind.__getstate__ = __getstate__
 
 
-def patch_queues(queues: ModuleType) -> None:
-    require(queues, "_ForkingPickler", "Queue", "SimpleQueue")
-    require(queues.Queue, "_feed")
+def send_through_lanes(queues: Any) -> None:
+    """Sets `sending.lane` wherever a module's `Queue` and `SimpleQueue` pickle."""
     stock_feed, stock_put = queues.Queue._feed, queues.SimpleQueue.put
 
     @functools.wraps(stock_feed)
     def _feed(buffer: Any, notempty: Any, send_bytes: Any, *rest: Any) -> None:
-        _sending.lane = getattr(getattr(send_bytes, "__self__", None), _LANE, None)
+        sending.lane = getattr(getattr(send_bytes, "__self__", None), _LANE, None)
         stock_feed(buffer, notempty, send_bytes, *rest)
 
     @functools.wraps(stock_put)
     def put(self: Any, obj: Any) -> None:
-        outer = getattr(_sending, "lane", None)
-        _sending.lane = getattr(self._writer, _LANE, None)
+        outer, sending.lane = sending.lane, getattr(self._writer, _LANE, None)
         try:
             stock_put(self, obj)
         finally:
-            _sending.lane = outer
+            sending.lane = outer
 
-    _patch_lifetime(queues.Queue)
-    _patch_lifetime(queues.SimpleQueue)
+    _hand_lanes_over_in(queues.Queue)
+    _hand_lanes_over_in(queues.SimpleQueue)
     queues.Queue._feed = staticmethod(_feed)
     queues.SimpleQueue.put = put
-    queues._ForkingPickler = _QueuePickler  # type: ignore[attr-defined]
 
 
-def patch_pool(pool: ModuleType) -> None:
+def patch_queues() -> None:
+    queues = find("multiprocessing.queues", "_ForkingPickler", "Queue._feed", "SimpleQueue")
+    _open_lanes_in(queues.Queue)
+    _open_lanes_in(queues.SimpleQueue)
+    send_through_lanes(queues)
+    queues._ForkingPickler = _QueuePickler
+
+
+def patch_pool() -> None:
     """A pool sends its tasks past the queue, straight down the pipe."""
-    require(pool.Pool, "_setup_queues")
+    pool = find("multiprocessing.pool", "Pool._setup_queues")
     stock_setup = pool.Pool._setup_queues
 
     @functools.wraps(stock_setup)

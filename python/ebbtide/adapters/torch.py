@@ -2,27 +2,27 @@
 
 import functools
 import sys
-from types import ModuleType
 from typing import Any
 
 from ebbtide import _tensors
 from ebbtide._transport import LARGE_BYTES
-from ebbtide.adapters import _lanes, require
+from ebbtide.adapters import _lanes, _shared_storage, find
 
 
-def patch_loader(dataloader: ModuleType) -> None:
-    require(dataloader, "_MultiProcessingDataLoaderIter", "_utils")
-    require(dataloader._utils, "collate", "worker")
-    require(dataloader._utils.collate, "default_collate_fn_map")
+def patch_torch() -> None:
+    dataloader = find("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter")
+    collate = find("torch.utils.data._utils.collate", "default_collate_fn_map", "collate_tensor_fn")
+    torch = find("torch", "Tensor.untyped_storage", "_C._has_storage", "frombuffer")
     _mark_queues_of(dataloader._MultiProcessingDataLoaderIter)
-    collators, tensor = dataloader._utils.collate.default_collate_fn_map, _tensors.tensor_type()
-    if collators.get(tensor) is getattr(dataloader._utils.collate, "collate_tensor_fn", False):
-        collators[tensor] = _collate_tensors
+    if collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn:
+        collate.default_collate_fn_map[torch.Tensor] = collate_tensors
+    _shared_storage.patch(torch.UntypedStorage)
 
 
-def patch_stateful_loader(module: ModuleType) -> None:
-    require(module, "_StatefulMultiProcessingDataLoaderIter")
-    _mark_queues_of(module._StatefulMultiProcessingDataLoaderIter)
+def patch_torchdata() -> None:
+    iterator = "_StatefulMultiProcessingDataLoaderIter"
+    module = find("torchdata.stateful_dataloader.stateful_dataloader", iterator)
+    _mark_queues_of(getattr(module, iterator))
 
 
 def _mark_queues_of(iterator: Any) -> None:
@@ -36,11 +36,12 @@ def _mark_queues_of(iterator: Any) -> None:
     iterator.__init__ = __init__
 
 
-def _collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     torch = sys.modules["torch"]
     data, first = torch.utils.data, batch[0]
-    lane = data.get_worker_info() and _lanes.any_lane(for_tensors=True)
-    if not lane or type(first) is not torch.Tensor or not _tensors.is_plain(first):
+    lanes = _lanes.open_lanes() if data.get_worker_info() else []
+    lane = next((lane for lane in lanes if lane.carries_tensors), None)
+    if lane is None or type(first) is not torch.Tensor or not _tensors.is_plain(first):
         return data._utils.collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
     # As in stock workers, the result is contiguous and has the first sample's dtype.
     shape = (len(batch), *first.shape)

@@ -1,0 +1,89 @@
+"""Unmodified loaders with 2 workers, with and without `ebbtide run`."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from harness import MIB, meminfo_bytes
+
+WORKLOADS = Path(__file__).with_name("workloads")
+EBBTIDE_RUN = [str(Path(sys.executable).with_name("ebbtide")), "run", "--"]
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+# Any malloc setting makes ebbtide leave the heap alone, and this one changes nothing else.
+STOCK_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.perturb=0"}
+NO_LOSS = 0.97
+
+# Each workload's arguments, and how many times stock's rate it should reach.
+TARGETS = {
+    "torch_loader.py img_f32": 4,
+    "torch_loader.py img_u8": 4,
+    "torch_loader.py varlen": 4,
+    "torch_loader.py jpeg_f32": 2,
+    "torch_loader.py tokens3": 2.5,
+    "torch_loader.py tokens16": 2.5,
+    "torch_loader.py ragged": 10,
+    "padding_collator.py": NO_LOSS,
+    "grain_loader.py img_f32": 4,
+    "grain_loader.py img_f32 --api loader --threads 16": 2,
+    "grain_loader.py tokens3": NO_LOSS,
+    "pool_arrays.py pool --kib 1024 --batches 1000": 8,
+    "pool_arrays.py pool": 8,
+    "pool_arrays.py executor --kib 1024 --batches 1000": 8,
+    "pool_arrays.py executor": 8,
+    "pool_arrays.py pool --kib 16 --batches 10000": NO_LOSS,
+    "small_items.py numbers": NO_LOSS,
+    "small_items.py arrays": NO_LOSS,
+    "small_items.py pool": NO_LOSS,
+    "training_loop.py": NO_LOSS,
+}
+
+
+def in_use_bytes() -> int:
+    return meminfo_bytes("AnonPages") + meminfo_bytes("Shmem")
+
+
+def once(prefix: list[str], workload: str, environment: dict[str, str]) -> tuple[str, float, float]:
+    """The checksum, batches a second, and the peak of the machine's heap and shared memory."""
+    program, *arguments = workload.split()
+    command = [*prefix, sys.executable, str(WORKLOADS / program), *arguments]
+    time.sleep(0.5)
+    baseline = peak = in_use_bytes()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+    ) as process:
+        while process.poll() is None:
+            peak = max(peak, in_use_bytes())
+            time.sleep(0.02)
+        printed = re.search(r"checksum=(\w+) batches/s=([\d.]+)", process.communicate()[0])
+    assert printed and process.returncode == 0, f"{workload} failed"
+    return printed[1], float(printed[2]), (peak - baseline) / MIB
+
+
+def loaders() -> None:
+    print("\n### Loaders, in batches a second\n")
+    print(
+        "| Workload | Stock | ebbtide | Times stock | Target | Without the heap | Peak MiB, stock | Peak MiB, ebbtide |"
+    )
+    print("| --- " * 8 + "|")
+    ways = [([], {}), (EBBTIDE_RUN, {}), (EBBTIDE_RUN, STOCK_HEAP)]
+    for workload, target in TARGETS.items():
+        if not re.search(os.environ.get("WORKLOAD", ""), workload):
+            continue
+        rounds = [[once(prefix, workload, env) for prefix, env in ways] for _ in range(ROUNDS)]
+        checksums = {checksum for runs in rounds for checksum, _, _ in runs}
+        assert len(checksums) == 1, f"{workload} gave different results: {checksums}"
+        (stock, stock_peak), (ours, our_peak), (untuned, _) = (
+            [statistics.median(run[field] for run in runs) for field in (1, 2)]
+            for runs in zip(*rounds, strict=True)
+        )
+        speed_mark = "" if ours >= target * stock else " **missed**"
+        memory_mark = "" if our_peak <= 1.25 * stock_peak else " **over 1.25 times**"
+        print(
+            f"| `{workload}` | {stock:,.1f} | {ours:,.1f} | {ours / stock:.2f} | ≥ {target}{speed_mark} "
+            f"| {untuned / stock:.2f} | {stock_peak:.0f} | {our_peak:.0f}{memory_mark} |",
+            flush=True,
+        )

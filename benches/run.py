@@ -1,0 +1,37 @@
+"""Runs the benchmarks, or those named, and prints Markdown tables.
+
+Each runs in a process of its own, with no network but loopback, because Ray calls home.
+"""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+BOXED = Path(__file__).resolve().parent.parent / "scripts" / "boxed"
+BENCHMARKS = {
+    "small": "objects",
+    "large": "objects",
+    "queue": "queues",
+    "cold": "objects",
+    "memory": "footprint",
+    "start": "footprint",
+    "idle": "footprint",
+    "many": "objects",
+    "allocator": "allocator",
+    "loaders": "loaders",
+}
+
+
+def main(names: list[str]) -> int:
+    if names[:1] == ["--inside"]:
+        getattr(importlib.import_module(BENCHMARKS[names[1]]), names[1])()
+        return 0
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"no benchmark named {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}")
+    commands = ([BOXED, sys.executable, __file__, "--inside", name] for name in names or BENCHMARKS)
+    return int(any([subprocess.run(command).returncode for command in commands]))  # noqa: C419
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,86 @@
+"""A `DataLoader` that uses the store without patching anything."""
+
+import multiprocessing
+import multiprocessing.context
+import multiprocessing.queues
+import pickle
+from typing import Any
+
+import torch.utils.data
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from ebbtide._transport import Lane, Parcel
+from ebbtide.adapters import _lanes
+from ebbtide.adapters.torch import collate_tensors
+
+__all__ = ["DataLoader"]
+
+
+class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """`torch.utils.data.DataLoader`, with the same arguments, whose batches go through the store.
+
+    It uses only the `multiprocessing_context` and `collate_fn` arguments, so it keeps working
+    when a trainer rebuilds the loader.
+    """
+
+    collate_fn: Any
+    multiprocessing_context: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.num_workers > 0 and not isinstance(self.multiprocessing_context, _Context):
+            self.multiprocessing_context = _Context(self.multiprocessing_context)
+        if self.collate_fn is torch.utils.data.default_collate:
+            self.collate_fn = _collate
+
+
+def _collate(batch: Any) -> Any:
+    return collate(batch, collate_fn_map={**default_collate_fn_map, torch.Tensor: collate_tensors})
+
+
+class _Packed:
+    """Is packed when the feeder thread pickles it, and unpickles as the value itself."""
+
+    def __init__(self, lane: Lane, value: object) -> None:
+        self._lane, self._value = lane, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (bytes(Parcel(self._lane).pack(self._value)),)
+
+
+class _Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
+    def __init__(self, maxsize: int, context: Any) -> None:
+        super().__init__(maxsize, ctx=context)
+        with _lanes.carrying_tensors():
+            self._lane = _lanes.open_lane()
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        super().put(obj if self._lane is None else _Packed(self._lane, obj), block, timeout)
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), self._lane and _lanes.hand_over(self._lane)
+
+    def __setstate__(self, state: Any) -> None:
+        stock, handed = state
+        super().__setstate__(stock)
+        self._lane = handed and _lanes.take_over(*handed)
+
+
+class _Context(multiprocessing.context.BaseContext):
+    """Another context, or else the default one, but for its queues."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def get_context(self, method: Any = None) -> Any:
+        return (self._inner or multiprocessing).get_context(method)
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        return self.get_context().get_start_method(allow_none)
+
+    @property
+    def Process(self) -> Any:
+        return self.get_context().Process
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        return _Queue(maxsize, self.get_context())
