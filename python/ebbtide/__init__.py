@@ -7,6 +7,7 @@
 array([0, 1, 2])
 """
 
+from ebbtide import _forks  # noqa: F401  First, so that it covers the other imports.
 from ebbtide._connect import connect, get, install, put
 from ebbtide._errors import (
     AccessDenied,

@@ -3,32 +3,38 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::OnceLock;
 
 use ebbtide::internal::ArrayHeader;
 use numpy::npyffi::{self, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
 
 use crate::buffer::Buffer;
+use crate::calls::cached;
 
 const PLAIN_DTYPES: [&str; 14] = [
     "<f4", "<i8", "|u1", "<f8", "<i4", "<f2", "|b1", "|i1", "<i2", "<u2", "<u4", "<u8", "<c8",
     "<c16",
 ];
 
-/// NumPy's own instance of each plain dtype. Any other, even an equal one, may carry metadata.
-fn plain_descriptors(py: Python<'_>) -> PyResult<&[Py<PyArrayDescr>]> {
-    static DESCRIPTORS: PyOnceLock<Vec<Py<PyArrayDescr>>> = PyOnceLock::new();
-    let load = || {
-        py.import("numpy")?;
-        PLAIN_DTYPES
-            .iter()
-            .map(|name| Ok(PyArrayDescr::new(py, name)?.unbind()))
-            .collect::<PyResult<_>>()
-    };
-    DESCRIPTORS.get_or_try_init(py, load).map(Vec::as_slice)
+pub(crate) struct Numpy {
+    pub ndarray: Py<PyAny>,
+    /// NumPy's own instance of each plain dtype. Any other, even an equal one, may carry metadata.
+    descriptors: Vec<Py<PyArrayDescr>>,
+}
+
+static NUMPY: OnceLock<Numpy> = OnceLock::new();
+
+/// Comes before any other use of the C interface.
+#[inline]
+pub(crate) fn numpy(py: Python<'_>) -> PyResult<&'static Numpy> {
+    cached(py, &NUMPY, || {
+        let ndarray = py.import("numpy")?.getattr("ndarray")?.unbind();
+        npyffi::is_numpy_2(py);
+        let descriptors = PLAIN_DTYPES.iter().map(|name| Ok(PyArrayDescr::new(py, name)?.unbind()));
+        Ok(Numpy { ndarray, descriptors: descriptors.collect::<PyResult<_>>()? })
+    })
 }
 
 /// `value`, if it is exactly an `ndarray`.
@@ -36,12 +42,9 @@ fn plain_descriptors(py: Python<'_>) -> PyResult<&[Py<PyArrayDescr>]> {
 pub(crate) fn as_array<'a, 'py>(
     value: &'a Bound<'py, PyAny>,
 ) -> Option<&'a Bound<'py, PyUntypedArray>> {
-    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let py = value.py();
-    let ndarray = NDARRAY.get(py).or_else(|| {
+    let Numpy { ndarray, .. } = NUMPY.get().or_else(|| {
         let is_named_so = value.get_type().name().is_ok_and(|name| name == "ndarray");
-        is_named_so.then(|| NDARRAY.import(py, "numpy", "ndarray").ok())??;
-        NDARRAY.get(py)
+        is_named_so.then(|| numpy(value.py()).ok())?
     })?;
     // SAFETY: the object's type has just been compared.
     (value.get_type_ptr().cast() == ndarray.as_ptr()).then(|| unsafe { value.cast_unchecked() })
@@ -50,7 +53,7 @@ pub(crate) fn as_array<'a, 'py>(
 /// The type string of a dtype that the shared layout describes in full.
 #[inline]
 pub(crate) fn plain_dtype(dtype: &Bound<'_, PyArrayDescr>) -> Option<&'static [u8]> {
-    let descriptors = plain_descriptors(dtype.py()).ok()?;
+    let descriptors = &numpy(dtype.py()).ok()?.descriptors;
     let position = descriptors.iter().position(|plain| plain.is(dtype)).or_else(|| {
         // An unpickled dtype is a new object.
         let same = |plain: &Py<PyArrayDescr>| plain.bind(dtype.py()).num() == dtype.num();
@@ -107,7 +110,7 @@ pub(crate) fn view<'py>(
     buffer: Bound<'py, Buffer>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = buffer.py();
-    let descriptors = plain_descriptors(py)?;
+    let descriptors = &numpy(py)?.descriptors;
     let dtype = match PLAIN_DTYPES.iter().position(|name| name.as_bytes() == header.dtype) {
         Some(position) => descriptors[position].bind(py).clone(),
         None => PyArrayDescr::new(py, String::from_utf8_lossy(header.dtype))?,

@@ -160,7 +160,7 @@ impl Buffer {
 
     /// A writable copy on the heap.
     #[staticmethod]
-    fn copy(py: Python<'_>, source: &[u8]) -> PyResult<Self> {
+    pub(crate) fn copy(py: Python<'_>, source: &[u8]) -> PyResult<Self> {
         let mut bytes = Vec::<u8>::new();
         bytes
             .try_reserve_exact(source.len() + ALIGNMENT)

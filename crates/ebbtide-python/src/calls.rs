@@ -1,12 +1,16 @@
 //! Calling into the store from Python: errors, timeouts, the GIL and Ctrl-C.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use ebbtide::Error;
 use ebbtide::internal::Patience;
 use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::panic::PanicException;
 use pyo3::prelude::*;
+
+use crate::buffer::Buffer;
 
 pub(crate) mod errors {
     pyo3::import_exception!(ebbtide._errors, Error);
@@ -20,6 +24,41 @@ pub(crate) mod errors {
 
 pub(crate) const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
 pub(crate) const NO_WAIT: Option<Duration> = Some(Duration::ZERO);
+
+/// Fills a cache while no thread can fork. PyO3's own caches stay locked while they give up the
+/// GIL, and a child forked then would hang on them, so `load` is also where those get filled.
+#[inline]
+pub(crate) fn cached<T>(
+    py: Python<'_>,
+    cell: &'static OnceLock<T>,
+    load: impl FnOnce() -> PyResult<T>,
+) -> PyResult<&'static T> {
+    if let Some(value) = cell.get() {
+        return Ok(value);
+    }
+    let loading = py.import("ebbtide._forks")?.getattr("loading")?;
+    loading.call_method0("acquire")?;
+    let loaded = load();
+    loading.call_method0("release")?;
+    loaded.map(|value| cell.get_or_init(|| value))
+}
+
+/// Fills the caches that PyO3 keeps for raising errors, and for making and freeing objects.
+pub(crate) fn fill_caches(py: Python<'_>) -> PyResult<()> {
+    static FILLED: OnceLock<()> = OnceLock::new();
+    let fill = || {
+        py.get_type::<PanicException>();
+        py.get_type::<errors::Error>();
+        py.get_type::<errors::StoreFull>();
+        py.get_type::<errors::ObjectGone>();
+        py.get_type::<errors::StoreGone>();
+        py.get_type::<errors::AccessDenied>();
+        py.get_type::<errors::ProtocolError>();
+        py.get_type::<errors::InvalidInput>();
+        Bound::new(py, Buffer::copy(py, &[])?).map(drop)
+    };
+    cached(py, &FILLED, fill).copied()
+}
 
 #[cold]
 pub(crate) fn to_python(error: Error) -> PyErr {

@@ -7,7 +7,6 @@ use ebbtide::internal::{ArrayHeader, Contents, Layout, Session};
 use numpy::{PyArrayDescr, PyArrayDescrMethods};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
 use crate::arrays;
@@ -35,13 +34,11 @@ impl Draft {
         dtype: Option<&Bound<'_, PyAny>>,
         timeout: Option<Duration>,
     ) -> PyResult<Self> {
-        static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        static PACK_EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = shape.py();
-        let (shape, dtype): (Bound<'_, PyTuple>, Bound<'_, PyArrayDescr>) = DESCRIBE
-            .import(py, "ebbtide._values", "describe_array")?
-            .call1((shape, dtype))?
-            .extract()?;
+        arrays::numpy(py)?;
+        let packing = values::packing(py)?;
+        let (shape, dtype): (Bound<'_, PyTuple>, Bound<'_, PyArrayDescr>) =
+            packing.describe_array.bind(py).call1((shape, dtype))?.extract()?;
         let sides: Vec<u64> = shape.extract()?;
         let bytes =
             sides.iter().fold(dtype.itemsize(), |bytes, side| bytes.saturating_mul(*side as usize));
@@ -60,7 +57,7 @@ impl Draft {
                 )
             }
             None => {
-                let pack_empty = PACK_EMPTY.import(py, "ebbtide._values", "pack_empty_array")?;
+                let pack_empty = packing.pack_empty_array.bind(py);
                 let leading: Vec<Vec<u8>> = pack_empty.call1((&shape, &dtype))?.extract()?;
                 let lens: Vec<_> = leading.iter().map(Vec::len).chain([bytes]).collect();
                 let plan = Plan::new(lens.iter().map(|len| (std::ptr::null(), *len)));
@@ -91,15 +88,9 @@ impl Draft {
     /// A writable array over the draft's memory.
     #[getter]
     fn array<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        static NDARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let buffer =
             self.buffer().as_ref().map(|buffer| buffer.clone_ref(py)).ok_or_else(already_sealed)?;
-        NDARRAY.import(py, "numpy", "ndarray")?.call1((
-            &self.shape,
-            &self.dtype,
-            buffer,
-            self.offset,
-        ))
+        arrays::numpy(py)?.ndarray.bind(py).call1((&self.shape, &self.dtype, buffer, self.offset))
     }
 
     /// Lets `draft.array += 1` work, which ends by assigning the array to itself.

@@ -7,7 +7,7 @@ use ebbtide::Config;
 use ebbtide::internal::{Address, Job, Launcher, Session};
 use pyo3::prelude::*;
 
-use crate::calls::{NO_WAIT, OrRaise, blocking, errors};
+use crate::calls::{NO_WAIT, OrRaise, blocking, errors, fill_caches};
 use crate::store::Store;
 
 /// Sessions that another process has been told about. A private store ends with its last
@@ -34,7 +34,9 @@ pub(crate) fn stop_lending(session: &Arc<Session>) {
     lent().retain(|known| !Arc::ptr_eq(known, session));
 }
 
+/// Every way into a store starts here.
 pub(crate) fn current_job(py: Python<'_>) -> PyResult<Job> {
+    fill_caches(py)?;
     let text: String = py.import("ebbtide._job")?.call_method0("current")?.extract()?;
     Job::parse(&text).ok_or_else(|| errors::InvalidInput::new_err("EBBTIDE_JOB is not a job"))
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use ebbtide::internal::{RawDraft, Session};
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 use crate::buffer::Access;
@@ -68,10 +67,9 @@ fn write_pickled(
     value: &Bound<'_, PyAny>,
     timeout: Option<Duration>,
 ) -> PyResult<RawDraft> {
-    static PACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = value.py();
     let (parts, refs): (Vec<Bound<'_, PyAny>>, Vec<Bound<'_, Ref>>) =
-        PACK.import(py, "ebbtide._values", "pack")?.call1((value,))?.extract()?;
+        values::packing(py)?.pack.bind(py).call1((value,))?.extract()?;
     let children = refs.iter().map(|child| child.get().held()).collect::<PyResult<Vec<_>>>()?;
     let draft = values::write_parts(py, session, &parts, timeout)?;
     if !children.is_empty() {
@@ -116,7 +114,6 @@ impl Store {
         writable: bool,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static UNPACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (py, session) = (key.py(), self.session()?);
         let object = if let Ok(object) = key.cast_exact::<Ref>() {
             session.read(object.get().held()?)
@@ -134,9 +131,7 @@ impl Store {
         };
         match values::read(py, object.or_raise()?, Access::Shared, writable)? {
             Value::Plain(value) => Ok(value),
-            Value::Parts(parts) => {
-                UNPACK.import(py, "ebbtide._values", "unpack")?.call1((parts, writable))
-            }
+            Value::Parts(parts) => values::packing(py)?.unpack.bind(py).call1((parts, writable)),
         }
     }
 

@@ -3,7 +3,7 @@
 //! Plain arrays and bytes have the shared layout. Anything else is a list of *parts*, whose
 //! meaning is the Python package's: a count, an offset and a length for each, and their bytes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ebbtide::internal::{ArrayHeader, Contents, Layout, Object, RawDraft, Session};
@@ -13,10 +13,32 @@ use pyo3::types::PyBytes;
 
 use crate::arrays;
 use crate::buffer::{Access, Buffer};
-use crate::calls::{OrRaise, blocking, errors};
+use crate::calls::{OrRaise, blocking, cached, errors};
 use crate::source::Source;
 
 const WORD: usize = 8;
+
+/// The functions of `ebbtide._values`.
+pub(crate) struct Packing {
+    pub pack: Py<PyAny>,
+    pub unpack: Py<PyAny>,
+    pub describe_array: Py<PyAny>,
+    pub pack_empty_array: Py<PyAny>,
+}
+
+pub(crate) fn packing(py: Python<'_>) -> PyResult<&'static Packing> {
+    static PACKING: OnceLock<Packing> = OnceLock::new();
+    cached(py, &PACKING, || {
+        let module = py.import("ebbtide._values")?;
+        let function = |name| module.getattr(name).map(Bound::unbind);
+        Ok(Packing {
+            pack: function("pack")?,
+            unpack: function("unpack")?,
+            describe_array: function("describe_array")?,
+            pack_empty_array: function("pack_empty_array")?,
+        })
+    })
+}
 
 /// Keeps the GIL if a block can be recycled.
 #[inline]

@@ -5,8 +5,9 @@
 //! instruction. If the fork fails, that member is simply found dead.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::Session;
 use super::pool::Pool;
@@ -20,7 +21,7 @@ type Registry = Vec<Weak<Session>>;
 static SESSIONS: Mutex<Registry> = Mutex::new(Vec::new());
 
 thread_local! {
-    static FORKING: Cell<Option<Forking>> = const { Cell::new(None) };
+    static FORKING: RefCell<Option<Forking>> = const { RefCell::new(None) };
 }
 
 struct Forking {
@@ -37,11 +38,13 @@ struct Handover {
 }
 
 fn registry() -> MutexGuard<'static, Registry> {
-    static HOOKS: Once = Once::new();
-    HOOKS.call_once(|| {
+    // Not a `Once`, which a fork could leave running for ever. Hooking twice does no harm.
+    static IS_HOOKED: AtomicBool = AtomicBool::new(false);
+    if !IS_HOOKED.load(SeqCst) {
         // SAFETY: the hooks are plain functions of this library, which is never unloaded.
         unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
-    });
+        IS_HOOKED.store(true, SeqCst);
+    }
     SESSIONS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -69,10 +72,13 @@ pub(super) fn find_or_register(
 }
 
 extern "C" fn prepare() {
+    if FORKING.try_with(|forking| forking.borrow().is_some()) == Ok(true) {
+        return;
+    }
     let registry = SESSIONS.lock().unwrap_or_else(PoisonError::into_inner);
     let handovers = registry.iter().filter_map(Weak::upgrade).map(Handover::begin).collect();
-    let _ =
-        FORKING.try_with(|forking| forking.set(Some(Forking { _registry: registry, handovers })));
+    let _ = FORKING
+        .try_with(|forking| forking.replace(Some(Forking { _registry: registry, handovers })));
 }
 
 extern "C" fn in_parent() {
@@ -84,7 +90,7 @@ extern "C" fn in_child() {
 }
 
 fn finish(end: fn(&mut Handover)) {
-    if let Ok(Some(mut forking)) = FORKING.try_with(Cell::take) {
+    if let Ok(Some(mut forking)) = FORKING.try_with(RefCell::take) {
         forking.handovers.iter_mut().for_each(end);
     }
 }

@@ -1,0 +1,26 @@
+"""Makes `fork` wait while another thread is loading any part of ebbtide.
+
+The child would inherit that part locked by a thread that it does not have, and hang on first
+use. A `Pool` gets there on its own: one thread imports ebbtide to unpickle a worker's ref while
+another forks the next worker.
+"""
+
+import os
+import sys
+import threading
+
+# The extension holds this while it fills a cache.
+loading = threading.RLock()
+
+
+def _wait_for_loading() -> None:
+    try:
+        if "ebbtide" in sys.modules:
+            __import__("ebbtide")
+    finally:
+        loading.acquire()
+
+
+os.register_at_fork(
+    before=_wait_for_loading, after_in_parent=loading.release, after_in_child=loading.release
+)

@@ -1,0 +1,180 @@
+"""Calls are thread-safe, release the GIL while they wait, and yield to Ctrl-C."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ebbtide
+from patterns import is_pattern, pattern
+from support import KIB, MIB, PATIENCE, keeper_of, python
+
+
+def test_threads_share_a_store_and_a_queue(store):
+    queue, shared = ebbtide.Queue(8, store=store), store.put(pattern(0, MIB))
+
+    def work(thread):
+        for round in range(150):
+            seed, nbytes = 1000 * thread + round, [64, 70 * KIB, 2 * MIB][round % 3]
+            store.put(pattern(seed, nbytes), name=str(thread))
+            queue.put(store.put([pattern(seed, nbytes)]))
+            assert is_pattern(store.get(queue.get())[0])
+            assert is_pattern(store.get(str(thread)), seed)
+            assert is_pattern(store.get(shared, writable=True), 0)
+        store.delete(str(thread))
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(work, range(6)))
+    assert store.stats()["objects"] == 1
+
+
+@pytest.fixture
+def waits():
+    """Each kind of wait, with what ends it."""
+    store = ebbtide.connect(limit="16MiB")
+    empty, full = ebbtide.Queue(store=store), ebbtide.Queue(1, store=store)
+    full.put(0)
+    store.put(bytes(10 * MIB), name="ballast")
+
+    def make_room():
+        store.delete("ballast")
+
+    return store, {
+        "name": (lambda: store.get("name", timeout=None), lambda: store.put(0, name="name")),
+        "put": (lambda: store.put(bytes(10 * MIB), timeout=None), make_room),
+        "create": (lambda: store.create(10 * MIB, "u1", timeout=None), make_room),
+        "empty queue": (empty.get, lambda: empty.put(0)),
+        "full queue": (lambda: full.put(0), full.get),
+        "queue memory": (lambda: empty.put(bytes(10 * MIB), timeout=600), make_room),
+    }
+
+
+kinds = pytest.mark.parametrize(
+    "kind", ["name", "put", "create", "empty queue", "full queue", "queue memory"]
+)
+
+
+@kinds
+def test_another_thread_can_end_a_wait(waits, kind):
+    wait, end = waits[1][kind]
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(wait)
+        time.sleep(0.15)
+        assert not waiting.done()
+        end()
+        waiting.result(PATIENCE)
+
+
+def interrupt(fork, wait):
+    """Returns an actor that has been interrupted in `wait`, and whose next step tries it again."""
+
+    def interrupted():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # From a timer, so that the signal cannot come before the `with`.
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.15)
+            wait()
+        yield
+        wait()
+
+    actor = fork(interrupted)
+    actor.step()
+    return actor
+
+
+@kinds
+def test_ctrl_c_ends_a_wait_and_leaves_the_store_usable(waits, fork, kind):
+    wait, end = waits[1][kind]
+    actor = interrupt(fork, wait)
+    end()
+    actor.finish()
+
+
+def test_ctrl_c_ends_a_wait_for_a_stopped_keeper(store, fork):
+    keeper = keeper_of(store)
+    os.kill(keeper, signal.SIGSTOP)
+    try:
+        actor = interrupt(fork, store.stats)
+    finally:
+        os.kill(keeper, signal.SIGCONT)
+    actor.finish()
+
+
+@kinds
+def test_a_signal_handler_may_use_the_store_during_a_wait(waits, fork, kind):
+    wait, end = waits[1][kind]
+
+    def handle():
+        signal.signal(signal.SIGALRM, lambda *_: end())
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        wait()
+
+    fork(handle).finish()
+
+
+def test_a_fork_waits_for_another_threads_import():
+    source = """
+        import os, signal, sys, threading, time
+        is_halfway = threading.Event()
+
+        class Slow:
+            def find_spec(name, *_):
+                if name == "ebbtide._queue":
+                    is_halfway.set()
+
+        def dawdle(event, arguments):
+            if event == "exec" and is_halfway.is_set():
+                time.sleep(0.01)
+
+        sys.meta_path.insert(0, Slow)
+        sys.addaudithook(dawdle)
+        threading.Thread(target=__import__, args=["ebbtide"]).start()
+        is_halfway.wait()
+        if os.fork() == 0:
+            signal.alarm(30)
+            import ebbtide
+            os._exit(ebbtide.get(ebbtide.put(0)))
+        print(os.wait()[1])
+    """
+    assert python(source).stdout == "0\n"
+
+
+def test_a_fork_during_another_threads_first_calls():
+    source = """
+        import contextlib, ebbtide, numpy as np, os, signal, sys, threading
+
+        def use_everything():
+            store = ebbtide.connect()
+            queue = ebbtide.Queue()
+            for value in [b"", [store.put(1)], np.ones(3), {"a": np.ones(1 << 14, ">f4")}]:
+                store.get(store.put(value, name="name"), writable=True)
+                queue.put(value)
+                queue.get()
+            for dtype in ["f4", ">f4"]:
+                store.create(3, dtype).array
+            for mistake in [lambda: store.delete(""), lambda: store.create(1 << 50)]:
+                with contextlib.suppress(ebbtide.Error):
+                    mistake()
+
+        ebbtide.connect()
+        sys.setswitchinterval(1e-6)
+        thread = threading.Thread(target=use_everything)
+        thread.start()
+        until_released, release = os.pipe()
+        children = []
+        while thread.is_alive() and len(children) < 100:
+            children.append(os.fork())
+            if children[-1] == 0:
+                os.close(release)
+                os.read(until_released, 1)
+                signal.alarm(60)
+                use_everything()
+                os._exit(0)
+        os.close(release)
+        assert not any([os.waitpid(child, 0)[1] for child in children])
+    """
+    for _ in range(3):
+        python(source)
