@@ -1,5 +1,6 @@
 """Which job this process belongs to, and how to start a keeper for it."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -31,9 +32,40 @@ def current() -> str:
 def _derive() -> str:
     # A worker may import ebbtide before its parent does. Both then arrive at the same job,
     # from the random key that multiprocessing hands down.
+    return _native.derive_job(bytes(multiprocessing.current_process().authkey), _root_pid())
+
+
+def _root_pid() -> int:
+    """The topmost process that this one descends from through multiprocessing."""
     parent = multiprocessing.parent_process()
-    root_pid = parent.pid if parent is not None and parent.pid else os.getpid()
-    return _native.derive_job(bytes(multiprocessing.current_process().authkey), root_pid)
+    if parent is None or not parent.pid:
+        return os.getpid()
+    pid = parent.pid
+    # The identity has a number for each generation, but only the kernel knows their ids.
+    with contextlib.suppress(OSError):
+        for _ in multiprocessing.current_process()._identity[1:]:
+            above = _parent_of(pid)
+            is_served = _is_from_forkserver(pid)
+            while _is_from_forkserver(above):
+                above = _parent_of(above)
+            # An orphan's new parent is no part of the job.
+            if not os.path.samefile(f"/proc/{above}/exe", "/proc/self/exe"):
+                break
+            pid = above
+            # One forkserver starts all generations, so there is nothing left to count.
+            if is_served:
+                break
+    return pid
+
+
+def _parent_of(pid: int) -> int:
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        return int(stat.read().rpartition(b")")[2].split()[1])
+
+
+def _is_from_forkserver(pid: int) -> bool:
+    with open(f"/proc/{pid}/cmdline", "rb") as command:
+        return b"from multiprocessing.forkserver import main" in command.read()
 
 
 def launcher() -> list[str]:
