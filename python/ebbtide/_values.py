@@ -7,6 +7,7 @@ buffers that the value's own classes hand over by pickle protocol 5.
 from __future__ import annotations
 
 import io
+import math
 import operator
 import pickle
 from typing import TYPE_CHECKING, Any
@@ -106,7 +107,8 @@ def describe_array(shape: Any, dtype: Any) -> tuple[tuple[int, ...], np.dtype[An
         np.empty([min(side, 0) for side in sides], np.uint8)
     except ValueError as error:
         raise InvalidInput(f"no array can have the shape {sides}: {error}") from None
-    if any(side >= 2**63 for side in sides):
+    # NumPy's own bound, which an empty side does not lift.
+    if math.prod(filter(None, sides)) * dtype.itemsize >= 2**63:
         raise InvalidInput(f"no array can have the shape {sides}")
     return sides, dtype
 

@@ -48,11 +48,13 @@ impl ArrayHeader<'_> {
     /// The size of the data, if the description is one that the layout can hold.
     #[inline]
     pub fn data_bytes(&self) -> Result<usize> {
-        let item_bytes = match *self.dtype {
-            [b'<' | b'>' | b'|', b'b' | b'i' | b'u' | b'f' | b'c', ref digits @ ..] => match digits
-            {
-                [digit @ (b'1' | b'2' | b'4' | b'8')] => Some(usize::from(digit - b'0')),
-                b"16" => Some(16),
+        let item_bytes = match self.dtype {
+            [b'<' | b'>' | b'|', kind @ ..] => match kind {
+                b"b1" | b"i1" | b"u1" => Some(1),
+                b"i2" | b"u2" | b"f2" => Some(2),
+                b"i4" | b"u4" | b"f4" => Some(4),
+                b"i8" | b"u8" | b"f8" | b"c8" => Some(8),
+                b"c16" => Some(16usize),
                 _ => None,
             },
             _ => None,
@@ -61,10 +63,14 @@ impl ArrayHeader<'_> {
             let dtype = String::from_utf8_lossy(self.dtype);
             Error::InvalidInput(format!("{dtype:?} is not a plain number type, such as \"<f4\""))
         })?;
-        let bytes = self.shape.iter().try_fold(item_bytes, |n, side| n.checked_mul(*side as usize));
-        bytes.filter(|_| self.shape.len() <= MAX_DIMENSIONS).ok_or_else(|| {
-            Error::InvalidInput(format!("no array can have the shape {:?}", self.shape))
-        })
+        // NumPy's own bound, which an empty side does not lift.
+        let mut sides = self.shape.iter().map(|side| *side.max(&1) as usize);
+        match sides.try_fold(item_bytes, usize::checked_mul) {
+            Some(bytes) if bytes <= isize::MAX as usize && self.shape.len() <= MAX_DIMENSIONS => {
+                Ok(if self.shape.contains(&0) { 0 } else { bytes })
+            }
+            _ => Err(Error::InvalidInput(format!("no array can have the shape {:?}", self.shape))),
+        }
     }
 }
 
