@@ -11,7 +11,10 @@ use crate::Failure;
 use crate::arguments::Target;
 
 fn print_json(value: &Value) -> Result<(), Failure> {
-    Ok(writeln!(io::stdout(), "{value:#}")?)
+    // JSON itself escapes only the first 32 controls. Any that are left are inside strings.
+    let spell = |c| if acts(c) && c != '\n' { format!("\\u{:04x}", c as u32) } else { c.into() };
+    let text: String = format!("{value:#}").chars().map(spell).collect();
+    Ok(writeln!(io::stdout(), "{text}")?)
 }
 
 pub(crate) fn stats(target: &Target, json: bool) -> Result<(), Failure> {
@@ -88,10 +91,14 @@ fn roughly(duration: Duration) -> String {
     }
 }
 
-/// Spells out whatever a terminal would act on, or use to reorder the line.
+/// Whether a terminal would act on it, or use it to reorder the line.
+fn acts(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}')
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 fn inert(text: &str) -> String {
-    let acts = |c: char| {
-        c.is_control() || matches!(c, '\\' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.into() }).collect()
+    let spell = |c| if acts(c) || c == '\\' { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
 }
