@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ pytest.register_assert_rewrite("support", "actors", "patterns")
 # A developer's own store must not become the tests'.
 for name in [name for name in os.environ if name.startswith("EBBTIDE_")]:
     del os.environ[name]
+
+# A shell starts background jobs with Ctrl-C ignored, which their children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

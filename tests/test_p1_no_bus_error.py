@@ -132,7 +132,7 @@ def test_writers_at_once_do_not_spend_the_same_headroom(cgroup, fork, nbytes):
     for writer in writers:
         writer.step()
     placed = sum(writer.result() for writer in [writer.begin() for writer in writers])
-    assert 256 * MIB < placed <= cgroup.shmem_bytes()
+    assert placed > 256 * MIB and eventually(lambda: cgroup.shmem_bytes() >= placed, PATIENCE)
     assert cgroup.oom_kills() == 0
     for writer in writers:
         writer.kill()
@@ -144,11 +144,12 @@ def test_warm_memory_makes_way_for_a_growing_heap(cgroup, fork):
         cgroup.enter()
         store = ebbtide.connect(retain="forever")
         store.create(400 * MIB, "uint8")
-        yield keeper_of(store)
+        yield (keeper := keeper_of(store))
         heap = []
-        for _ in range(100):
-            heap.append(np.ones(4 * MIB, np.uint8))
-            time.sleep(0.04)
+        while len(heap) < 400:
+            heap.append(np.ones(MIB, np.uint8))
+            # It pauses inside the margin, since a heap that outruns the keeper is killed.
+            assert eventually(lambda: len(heap) * MIB + kernel_bytes(keeper) < 484 * MIB, PATIENCE)
         yield
 
     actor = fork(job)

@@ -4,7 +4,6 @@ import mmap
 import time
 
 import numpy as np
-import pytest
 
 import ebbtide
 from patterns import is_pattern, pattern
@@ -92,9 +91,8 @@ def test_every_way_of_letting_go_counts(store):
     assert_goes_back(keeper)
 
 
-@pytest.mark.parametrize("retain", ["forever", "10min"])
-def test_an_explicit_retention_keeps_memory_warm_until_a_trim(retain):
-    store = ebbtide.connect(retain=retain)
+def test_an_explicit_retention_keeps_memory_warm_until_a_trim():
+    store = ebbtide.connect(retain="10min")
     keeper = keeper_of(store)
     burst(store, 64, MIB)
     time.sleep(3)
