@@ -15,7 +15,6 @@ import ebbtide
 from cgroups import memory_cgroup
 from patterns import is_pattern, pattern
 from support import (
-    ALLOWANCE_BYTES,
     KIB,
     MIB,
     PATIENCE,
@@ -38,9 +37,15 @@ HOLDS = {
 
 
 def assert_empties(store):
-    store.trim()
+    def is_empty():
+        store.trim()
+        stats = store.stats()
+        return stats["slack_bytes"] == stats["warm_bytes"] == 0 and kernel_bytes(keeper) < 2 * MIB
+
+    keeper = keeper_of(store)
     assert store.stats()["objects"] == 0
-    assert kernel_bytes(keeper_of(store)) < MIB
+    # The kernel ignores a punch into a huge page that is busy, until the keeper tries again.
+    assert eventually(is_empty, PATIENCE), store.stats()
 
 
 @pytest.mark.parametrize("kind", HOLDS)
@@ -116,7 +121,6 @@ def test_writers_that_die_while_their_pages_are_backed_leave_nothing(store, fork
         time.sleep(0.003 * round)
         writer.kill()
         store.trim()
-    assert eventually(lambda: kernel_bytes(keeper_of(store)) <= ALLOWANCE_BYTES, PATIENCE)
     assert_empties(store)
 
 

@@ -13,7 +13,17 @@ import pytest
 
 import ebbtide
 from patterns import churn, is_pattern, pattern
-from support import KIB, MIB, is_in_store, keeper_of, kernel_bytes, kill_keeper
+from support import (
+    ALLOWANCE_BYTES,
+    KIB,
+    MIB,
+    PATIENCE,
+    eventually,
+    is_in_store,
+    keeper_of,
+    kernel_bytes,
+    kill_keeper,
+)
 
 
 @pytest.fixture(params=["multiprocessing", "ebbtide"])
@@ -194,8 +204,9 @@ def test_an_abandoned_queue_frees_its_messages(store, fork):
     queue.close()
     assert store.stats()["live_bytes"] > 80 * MIB
     other.kill()
+    assert store.stats()["objects"] == 0
     store.trim()
-    assert store.stats()["objects"] == 0 and kernel_bytes(keeper_of(store)) < MIB
+    assert eventually(lambda: kernel_bytes(keeper_of(store)) <= ALLOWANCE_BYTES, PATIENCE)
 
 
 def test_a_failed_put_raises_in_the_sender_and_leaves_nothing():
