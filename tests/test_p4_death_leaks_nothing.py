@@ -37,15 +37,15 @@ HOLDS = {
 
 
 def assert_empties(store):
-    def is_empty():
+    def has_no_blocks():
         store.trim()
         stats = store.stats()
-        return stats["slack_bytes"] == stats["warm_bytes"] == 0 and kernel_bytes(keeper) < 2 * MIB
+        return stats["slack_bytes"] == stats["warm_bytes"] == 0
 
-    keeper = keeper_of(store)
     assert store.stats()["objects"] == 0
-    # The kernel ignores a punch into a huge page that is busy, until the keeper tries again.
-    assert eventually(is_empty, PATIENCE), store.stats()
+    # A block that was granted a moment ago is still waiting to be claimed.
+    assert eventually(has_no_blocks, 1), store.stats()
+    assert kernel_bytes(keeper_of(store)) < MIB, store.stats()
 
 
 @pytest.mark.parametrize("kind", HOLDS)

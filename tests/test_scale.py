@@ -91,6 +91,28 @@ def test_a_child_beyond_the_limit_on_processes_keeps_its_views_and_gets_an_error
     assert python(source).stdout == "1022 8\n"
 
 
+def test_children_that_come_and_go_never_use_up_the_limit_on_processes():
+    source = """
+        import ebbtide, os, signal
+        store = ebbtide.connect()
+        keeper = store.stats()["keeper_pid"]
+        # However fast this machine forks, the keeper has not looked when the records run out.
+        os.kill(keeper, signal.SIGSTOP)
+        for number in range(1300):
+            if number == 1022:
+                os.posix_spawnp("sh", ["sh", "-c", f"sleep 0.1; kill -CONT {keeper}"], os.environ)
+            if (child := os.fork()) == 0:
+                try:
+                    if number >= 1022:
+                        store.put(b"new")
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            assert os.waitpid(child, 0)[1] == 0, number
+    """
+    python(source)
+
+
 STEADY = {
     "small array": "store.get(store.put(small))",
     "large array": "store.get(store.put(large))",

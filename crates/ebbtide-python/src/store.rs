@@ -170,13 +170,16 @@ impl Store {
         Ok(blocking(py, NO_WAIT, |patience| session.lookup(name, patience))?.is_some())
     }
 
-    /// Returns where the store's memory is, and its counts, as a dict of integers.
+    /// Returns where the store's memory is, and its counts, as a dict.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let session = self.session()?;
         let stats = serde_json::json!(blocking(py, NO_WAIT, |patience| session.stats(patience))?);
         let dict = PyDict::new(py);
         for (key, value) in stats.as_object().into_iter().flatten() {
-            dict.set_item(key, value.as_u64())?;
+            match value.as_str() {
+                Some(text) => dict.set_item(key, text)?,
+                None => dict.set_item(key, value.as_u64())?,
+            }
         }
         Ok(dict)
     }

@@ -52,12 +52,12 @@ pub use {
 pub mod internal {
     pub use crate::client::{
         JOB_VARIABLE, Job, Launcher, Message, Object, RUN_VARIABLE, RawDraft, SOCKET_VARIABLE,
-        Scope, Session, Ticket, Writable, observe, report_attachment,
+        Scope, Session, Ticket, Writable, observe, observe_inventory, report_attachment,
     };
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{Server, become_private_keeper};
     pub use crate::patience::Patience;
-    pub use crate::protocol::{Address, check_name};
+    pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::table::ObjectId;
     pub use crate::units::parse_duration;

@@ -34,8 +34,9 @@ impl FromStr for Size {
         let (number, unit) =
             trimmed.split_at(trimmed.find(|c| !is_numeric(c)).unwrap_or(trimmed.len()));
         let unit = unit.trim_start();
+        let has_digits = number.contains(|c: char| c.is_ascii_digit());
         let number = if number.starts_with('.') { format!("0{number}") } else { number.into() };
-        let bytes = if !number.contains(|c: char| c.is_ascii_digit()) {
+        let bytes = if !has_digits {
             None
         } else if unit == "%" {
             let percent = number.parse::<f64>().ok().filter(|percent| *percent <= 100.0);

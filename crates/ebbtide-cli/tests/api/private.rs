@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use ebbtide::internal::{Address, Patience, observe_inventory};
 use ebbtide::{Config, Error, Size, Store};
 
 use crate::{EBBTIDE, NO_WAIT, Served, eventually, read_in_child};
@@ -20,6 +21,25 @@ fn is_inside(prepare: impl FnOnce(&mut Command) -> &mut Command) -> bool {
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(report.contains("ok. 1 passed"), "{report}");
     false
+}
+
+#[test]
+fn an_observer_gets_the_inventory_without_names() {
+    if !is_inside(|command| command) {
+        return;
+    }
+    let store = Store::connect().unwrap();
+    let object = store.put(&[1; 1000]).unwrap();
+    store.set_name("secret", &object, None).unwrap();
+    let session = object.session();
+    let own = session.inventory(10, Patience::of(NO_WAIT)).unwrap();
+    let without_secret = Address::from_bytes(session.address().to_string().as_bytes());
+    let observed = observe_inventory(&without_secret, 10).unwrap();
+    assert_eq!(own.objects[0].name.as_deref(), Some("secret"));
+    assert_eq!((observed.objects[0].id, &observed.objects[0].name), (object.id(), &None));
+    assert_eq!(observed.objects[0].holder_pids, [std::process::id()]);
+    assert_eq!(observed.members, own.members);
+    assert_eq!(store.stats().unwrap().tenant, "default");
 }
 
 fn has_store(pid: u32) -> bool {

@@ -98,6 +98,7 @@ fn finish(end: fn(&mut Handover)) {
 impl Handover {
     fn begin(session: Arc<Session>) -> Self {
         let files = session.files();
+        session.make_room_for_child();
         // SAFETY: the guard is stored beside the `Arc` that owns its mutex, and is dropped first.
         let mut local = unsafe {
             std::mem::transmute::<MutexGuard<'_, Local>, MutexGuard<'static, Local>>(session.lock())

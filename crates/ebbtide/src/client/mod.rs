@@ -19,7 +19,7 @@ pub use draft::{Draft, RawDraft};
 pub use job::{JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment};
 pub use object::{Object, Ref, View};
 pub use queue::{Message, Queue};
-pub use requests::observe;
+pub use requests::{observe, observe_inventory};
 pub use session::Session;
 pub use store::Store;
 pub use ticket::{Scope, Ticket};

@@ -1,28 +1,60 @@
 //! What a member has to ask the keeper for.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::link::{Dialled, Failure, Files, Link, unexpected};
 use super::{Ref, Session};
 use crate::patience::Patience;
-use crate::protocol::{Address, NamedObject, Reply, Request, Stats, check_name};
-use crate::table::Hold;
+use crate::protocol::{Address, Inventory, NamedObject, Reply, Request, Stats, check_name};
+use crate::table::{Hold, Table};
 use crate::units::millis;
 use crate::{Error, Result};
 
 const MAX_IDLE_LINKS: usize = 4;
 /// A keeper short of descriptors closes idle connections, and may close a new one too.
 const CALL_TRIES: usize = MAX_IDLE_LINKS + 16;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A store's statistics, without joining it.
 pub fn observe(address: &Address) -> Result<Stats> {
     let patience = Patience::of(Duration::ZERO);
-    match Link::dial(address, patience)?.link.call(&Request::Stats, patience) {
-        Ok(Reply::Stats(stats)) => Ok(stats),
-        Ok(other) => Err(unexpected(&other)),
-        Err(Failure::HungUp) => Err(Error::keeper_died()),
-        Err(Failure::Other(error)) => Err(error),
+    match call_once(&mut Link::dial(address, patience)?.link, &Request::Stats, patience)? {
+        Reply::Stats(stats) => Ok(stats),
+        other => Err(unexpected(&other)),
+    }
+}
+
+/// A store's members and its `largest` objects, without joining it.
+pub fn observe_inventory(address: &Address, largest: usize) -> Result<Inventory> {
+    let patience = Patience::of(Duration::ZERO);
+    let mut link = Link::dial(address, patience)?.link;
+    inventory(largest, |request| call_once(&mut link, request, patience))
+}
+
+fn call_once(link: &mut Link, request: &Request, patience: Patience<'_>) -> Result<Reply> {
+    link.call(request, patience).map_err(|failure| match failure {
+        Failure::HungUp => Error::keeper_died(),
+        Failure::Other(error) => error,
+    })
+}
+
+fn inventory(largest: usize, mut call: impl FnMut(&Request) -> Result<Reply>) -> Result<Inventory> {
+    Inventory::gather(largest, |from_slot| {
+        let largest = largest.try_into().unwrap_or(u16::MAX);
+        match call(&Request::Inventory { from_slot, largest })? {
+            Reply::Inventory(page) => Ok(page),
+            other => Err(unexpected(&other)),
+        }
+    })
+}
+
+/// Has the keeper free the records of the dead, if `table` has none left. It may be stopped, and
+/// a `fork` may be waiting, so this soon gives up.
+pub(super) fn free_member_records(table: Table<'_>, call: impl FnOnce(&Request, Patience<'_>)) {
+    if table.free_members().next().is_none() {
+        let started = Instant::now();
+        call(&Request::Probe, Patience::new(None, &|| started.elapsed() > PROBE_TIMEOUT));
     }
 }
 
@@ -132,6 +164,16 @@ impl Session {
             Reply::Stats(stats) => Ok(stats),
             other => Err(unexpected(&other)),
         }
+    }
+
+    /// The store's members, and its `largest` objects.
+    pub fn inventory(&self, largest: usize, patience: Patience<'_>) -> Result<Inventory> {
+        inventory(largest, |request| self.call(request, patience))
+    }
+
+    /// Never call this with the session's lock held.
+    pub(super) fn make_room_for_child(&self) {
+        free_member_records(self.table(), |request, patience| _ = self.call(request, patience));
     }
 
     pub fn trim(&self, patience: Patience<'_>) -> Result<()> {

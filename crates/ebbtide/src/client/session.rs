@@ -7,6 +7,7 @@ use super::allocate::Gauged;
 use super::holdings::Holdings;
 use super::link::{Files, Link};
 use super::pool::Pool;
+use super::requests::free_member_records;
 use super::writable::Exposures;
 use super::{Job, fork};
 use crate::error::Context;
@@ -142,6 +143,10 @@ impl Session {
         let writable = Mapping::shared(arena_fd, welcome.arena_bytes, true).context(mapping)?;
         let words = SharedWords::map(table_fd, table_bytes).context(mapping)?;
         let table = Table::new(words.words(), welcome.slots);
+        let mut links = vec![link];
+        free_member_records(table, |probe, patience| {
+            links.retain_mut(|link| link.call(probe, patience).is_ok());
+        });
         let member = Member::enrol(table, table_fd)?;
         member.settle(table, &sys::process::own_label());
         let local = Mutex::new(Local {
@@ -149,7 +154,7 @@ impl Session {
             holdings: Holdings::default(),
             pool: Pool::default(),
             exposures: Exposures::default(),
-            links: vec![link],
+            links,
             files: files.into(),
             gauged: None,
             job_scope: None,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Nonce, Proof};
+use super::{InventoryPage, Nonce, Proof};
 use crate::Error;
 use crate::sys::process::ProcessId;
 use crate::table::ObjectId;
@@ -62,6 +62,13 @@ pub(crate) enum Request {
     },
     Stats,
     Holders,
+    /// Members and the `largest` objects, as far as one page of slots shows them.
+    Inventory {
+        from_slot: u32,
+        largest: u16,
+    },
+    /// Frees the records of dead members now.
+    Probe,
     Trim,
 }
 
@@ -102,6 +109,7 @@ pub(crate) enum Reply {
     Names(Vec<NamedObject>),
     Stats(Stats),
     Holders(Vec<Holder>),
+    Inventory(InventoryPage),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -193,6 +201,8 @@ pub struct Stats {
     pub returning_bytes: u64,
     /// On disk. Always zero, since stores do not spill.
     pub spilled_bytes: u64,
+    /// The most that the arena has held.
+    pub peak_bytes: u64,
     pub objects: u64,
     pub names: u64,
     /// Connected processes.
@@ -203,4 +213,6 @@ pub struct Stats {
     pub cold_granted_bytes: u64,
     /// In the keeper's own PID namespace.
     pub keeper_pid: u32,
+    /// Whose figures these are: `default`, unless the store was configured with tenants.
+    pub tenant: String,
 }

@@ -2,11 +2,14 @@
 
 mod address;
 mod frame;
+mod inventory;
 mod messages;
 
 pub use address::Address;
 pub(crate) use address::{Nonce, Proof, Secret, Side};
 pub(crate) use frame::{GREETING, Inbox, encode};
+pub(crate) use inventory::InventoryPage;
+pub use inventory::{Inventory, ListedMember, ListedObject};
 pub(crate) use messages::*;
 pub use messages::{NamedObject, Stats};
 

@@ -72,12 +72,16 @@ impl<'a> Table<'a> {
         }
     }
 
+    pub(crate) fn pid(self, member: MemberId) -> u32 {
+        self.member(member)[PID].get() as u32
+    }
+
     /// The member's pid and label, with nothing in it that a terminal would act on.
     pub(crate) fn description(self, member: MemberId) -> (u32, String) {
         let record = self.member(member);
         let bytes = record[LABEL..].iter().flat_map(|word| word.get().to_le_bytes());
         let bytes: Vec<u8> = bytes.take_while(|byte| *byte != 0).collect();
-        (record[PID].get() as u32, String::from_utf8_lossy(&bytes).replace(char::is_control, " "))
+        (self.pid(member), String::from_utf8_lossy(&bytes).replace(char::is_control, " "))
     }
 
     /// A member that dies between publishing a hold and failing to confirm it leaves a bit where

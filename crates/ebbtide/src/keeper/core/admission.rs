@@ -143,6 +143,7 @@ impl<H: Host> Keeper<'_, H> {
     ) -> Grant {
         let mut cold = self.space.take(self.now, &(blocks.start..end));
         self.grants += 1;
+        self.peak_bytes = self.peak_bytes.max(self.space.committed_bytes());
         self.cold_granted_bytes += cold.iter().map(size).sum::<u64>();
         if cold.len() > MAX_COLD_RANGES {
             let all = cold[0].start..cold[cold.len() - 1].end;
@@ -163,7 +164,8 @@ impl<H: Host> Keeper<'_, H> {
     }
 
     fn grant_slot(&mut self, block: Block, unbacked: bool) -> Option<ObjectId> {
-        let id = self.ledger.grant(block)?;
+        let id =
+            self.ledger.grant(Block { producer_pid: self.table.pid(block.producer), ..block })?;
         self.table.slot(id.slot())?.grant(id.generation(), block.offset, unbacked);
         self.table.mark_dirty(id.slot());
         Some(id)

@@ -14,6 +14,9 @@ pub(super) struct Block {
     /// Zero for a scope.
     pub bytes: u64,
     pub producer: MemberId,
+    pub producer_pid: u32,
+    /// The latest generation that was seen held, and since when.
+    pub seen: (u64, Millis),
     /// Nobody will recycle it, so there is no reason to wait before taking it back.
     pub orphaned: bool,
     /// The generation that is waiting in the idle list, and since when.
@@ -24,7 +27,16 @@ pub(super) struct Block {
 
 impl Block {
     pub(super) fn new(offset: u64, bytes: u64, producer: MemberId) -> Self {
-        Self { offset, bytes, producer, orphaned: bytes == 0, idle: None, oversized: 0 }
+        Self {
+            offset,
+            bytes,
+            producer,
+            producer_pid: 0,
+            seen: (0, 0),
+            orphaned: bytes == 0,
+            idle: None,
+            oversized: 0,
+        }
     }
 
     pub(super) fn range(&self) -> Range<u64> {

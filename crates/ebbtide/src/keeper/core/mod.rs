@@ -45,8 +45,11 @@ const IDLE_TICK_MS: Millis = 250;
 const URGENT_PROBE_MS: Millis = 10;
 /// A death is noticed within a second, even if the probe comes an idle tick late.
 const LONGEST_PROBE_MS: Millis = 700;
+/// Children can be forked, and die, faster than routine probes would free their records.
+const NEWCOMERS_PER_PROBE: usize = 64;
 /// Members ask again, with their headroom read afresh, if they want to wait longer.
 const LONGEST_WAIT_MS: Millis = 1_000;
+const TRIM_REPEATS: u8 = 2;
 
 /// All that the keeper needs from the kernel.
 pub(crate) trait Host {
@@ -66,8 +69,11 @@ pub(crate) trait Host {
 enum Awaited {
     Room(MemberId, Allocation),
     Name(String),
-    /// The end of this many punches since the start.
-    Punches(u64),
+    /// The end of this many punches since the start, and then of `repeats` more if they help.
+    Trim {
+        punches: u64,
+        repeats: u8,
+    },
 }
 
 #[derive(Debug)]
@@ -81,6 +87,7 @@ pub(crate) struct Keeper<'t, H> {
     pub(crate) host: H,
     /// For the driver to send.
     pub(crate) replies: Vec<(ClientId, Reply)>,
+    tenant: String,
     table: Table<'t>,
     now: Millis,
     limit_bytes: Option<u64>,
@@ -102,6 +109,8 @@ pub(crate) struct Keeper<'t, H> {
     ticked_at: Millis,
     probed_at: Millis,
     probe_soon: bool,
+    members_at_probe: usize,
+    peak_bytes: u64,
     grants: u64,
     cold_granted_bytes: u64,
 }
@@ -117,6 +126,7 @@ impl<'t, H: Host> Keeper<'t, H> {
         Self {
             host,
             replies: Vec::new(),
+            tenant: "default".into(),
             table,
             now: 0,
             limit_bytes: config.limit_bytes,
@@ -136,6 +146,8 @@ impl<'t, H: Host> Keeper<'t, H> {
             ticked_at: 0,
             probed_at: 0,
             probe_soon: false,
+            members_at_probe: 0,
+            peak_bytes: 0,
             grants: 0,
             cold_granted_bytes: 0,
         }
@@ -168,7 +180,8 @@ impl<'t, H: Host> Keeper<'t, H> {
             Request::Trim => {
                 self.trim();
                 self.flush_punches();
-                return Ok(self.wait(client, Awaited::Punches(self.punches_started), 0));
+                let trim = Awaited::Trim { punches: self.punches_started, repeats: TRIM_REPEATS };
+                return Ok(self.wait(client, trim, 0));
             }
             Request::OpenScope { member } => Reply::Object(Some(
                 self.open_scope(MemberId::new(member).unwrap_or(MemberId::KEEPER))?,
@@ -193,6 +206,17 @@ impl<'t, H: Host> Keeper<'t, H> {
                 self.sweep();
                 Reply::Stats(self.stats())
             }
+            Request::Inventory { from_slot, largest } => {
+                if from_slot == 0 {
+                    self.probe();
+                    self.sweep();
+                }
+                Reply::Inventory(self.inventory(from_slot, largest.into()))
+            }
+            Request::Probe => {
+                self.probe();
+                Reply::Done(true)
+            }
             Request::Holders => Reply::Holders(self.largest_holders()),
             Request::Hello { .. } | Request::Join { .. } => {
                 return Err(Refusal::Protocol("the handshake is already over".into()));
@@ -202,15 +226,15 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     fn wait(&mut self, client: ClientId, awaited: Awaited, wait_ms: u16) -> Option<Reply> {
         let deadline = self.now + Millis::from(wait_ms).min(LONGEST_WAIT_MS);
-        let waiter = Waiter { client, awaited, deadline };
-        let reply = self.try_to_serve(&waiter);
+        let mut waiter = Waiter { client, awaited, deadline };
+        let reply = self.try_to_serve(&mut waiter);
         self.waiters.extend(reply.is_none().then_some(waiter));
         reply
     }
 
-    fn try_to_serve(&mut self, waiter: &Waiter) -> Option<Reply> {
+    fn try_to_serve(&mut self, waiter: &mut Waiter) -> Option<Reply> {
         let is_due = waiter.deadline <= self.now;
-        match &waiter.awaited {
+        match &mut waiter.awaited {
             Awaited::Room(member, request) => match self.allocate(*member, request) {
                 Ok(grant) => Some(Reply::Granted(grant)),
                 Err(shortage) => {
@@ -225,15 +249,23 @@ impl<'t, H: Host> Keeper<'t, H> {
                 let object = self.names.lookup(name);
                 (object.is_some() || is_due).then_some(Reply::Object(object))
             }
-            Awaited::Punches(count) => {
-                (self.punches_started - self.punches_running >= *count).then_some(Reply::Done(true))
+            Awaited::Trim { punches, repeats } => {
+                let has_ended = |keeper: &Self, punches| {
+                    keeper.punches_started - keeper.punches_running >= punches
+                };
+                if has_ended(self, *punches) && *repeats > 0 && self.excess_bytes() > 0 {
+                    self.punch_again();
+                    self.flush_punches();
+                    (*punches, *repeats) = (self.punches_started, *repeats - 1);
+                }
+                has_ended(self, *punches).then_some(Reply::Done(true))
             }
         }
     }
 
     fn serve_waiters(&mut self) {
-        for waiter in std::mem::take(&mut self.waiters) {
-            match self.try_to_serve(&waiter) {
+        for mut waiter in std::mem::take(&mut self.waiters) {
+            match self.try_to_serve(&mut waiter) {
                 Some(reply) => self.replies.push((waiter.client, reply)),
                 None => self.waiters.push(waiter),
             }
@@ -252,7 +284,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             // Releases make no system call, so nothing but looking will show them.
             Awaited::Room(..) => self.ticked_at + WAITING_TICK_MS,
             Awaited::Name(_) => waiter.deadline,
-            Awaited::Punches(_) => Millis::MAX,
+            Awaited::Trim { .. } => Millis::MAX,
         };
         let is_busy = self.probe_soon || !self.idle.is_empty() || self.space.aging_bytes() > 0;
         let routine = self.ticked_at + if is_busy { BUSY_TICK_MS } else { IDLE_TICK_MS };
@@ -268,7 +300,10 @@ impl<'t, H: Host> Keeper<'t, H> {
             // Whoever needs room or figures gets a fresh one.
             let probe_interval_ms =
                 (IDLE_TICK_MS + 3 * self.member_count() as Millis).min(LONGEST_PROBE_MS);
-            if std::mem::take(&mut self.probe_soon) || self.probed_at + probe_interval_ms <= now {
+            let is_crowding = self.member_count() >= self.members_at_probe + NEWCOMERS_PER_PROBE;
+            // Probing again at the next tick keeps pace for as long as the crowd grows.
+            let was_asked = std::mem::replace(&mut self.probe_soon, is_crowding);
+            if was_asked || is_crowding || self.probed_at + probe_interval_ms <= now {
                 self.probe();
             }
             self.sweep();

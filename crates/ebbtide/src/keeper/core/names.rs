@@ -24,6 +24,7 @@ struct Entry {
 pub(super) struct Names {
     entries: BTreeMap<Arc<str>, Entry>,
     expiries: BTreeSet<(Millis, Arc<str>)>,
+    by_object: BTreeSet<(ObjectId, Arc<str>)>,
 }
 
 impl Names {
@@ -33,6 +34,11 @@ impl Names {
 
     pub(super) fn lookup(&self, name: &str) -> Option<ObjectId> {
         self.entries.get(name).map(|entry| entry.object)
+    }
+
+    pub(super) fn first_of(&self, object: ObjectId) -> Option<&str> {
+        let (named, name) = self.by_object.range((object, Arc::from(""))..).next()?;
+        (*named == object).then_some(name)
     }
 }
 
@@ -52,12 +58,14 @@ impl<H: Host> Keeper<'_, H> {
         let name = Arc::<str>::from(name);
         let expires_at = ttl_ms.map(|ttl_ms| self.now.saturating_add(ttl_ms));
         self.names.expiries.extend(expires_at.map(|time| (time, name.clone())));
+        self.names.by_object.insert((object, name.clone()));
         self.names.entries.insert(name, Entry { object, named_at: self.now, expires_at });
         Ok(())
     }
 
     pub(super) fn delete_name(&mut self, name: &str) -> bool {
         let Some((name, entry)) = self.names.entries.remove_entry(name) else { return false };
+        self.names.by_object.remove(&(entry.object, name.clone()));
         if let Some(time) = entry.expires_at {
             self.names.expiries.remove(&(time, name));
         }

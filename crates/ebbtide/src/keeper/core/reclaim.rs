@@ -55,6 +55,9 @@ impl<'t, H: Host> Keeper<'t, H> {
         let id = ObjectId::new(index, state.generation());
         if is_held {
             block.idle = None;
+            if block.seen.0 != id.generation() {
+                block.seen = (id.generation(), self.now);
+            }
             if has_slack && block.oversized != id.generation() {
                 block.oversized = id.generation();
                 self.oversized.push_back((self.now, id));
@@ -167,6 +170,7 @@ impl<'t, H: Host> Keeper<'t, H> {
         self.probed_at = self.now;
         let dead: Vec<MemberId> =
             self.table.members().filter(|m| !self.host.is_present(*m)).collect();
+        self.members_at_probe = self.member_count().saturating_sub(dead.len());
         if dead.is_empty() {
             return;
         }

@@ -1,12 +1,16 @@
 //! Statistics, and who holds the most.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::{Host, Keeper};
-use crate::protocol::{Holder, Stats};
-use crate::table::MemberId;
+use crate::protocol::{Holder, Inventory, InventoryPage, ListedMember, ListedObject, Stats};
+use crate::table::{GROUP_SLOTS, MemberId, ObjectId};
 
 const HOLDERS_NAMED: usize = 3;
+/// Slots in a page of the inventory: a few milliseconds' work.
+const INVENTORY_SLOTS: u32 = if cfg!(test) { 128 } else { 1 << 16 };
 
 impl<H: Host> Keeper<'_, H> {
     /// The length that a member wrote, as far as it can be true.
@@ -43,13 +47,66 @@ impl<H: Host> Keeper<'_, H> {
             bookkeeping_bytes: table_bytes,
             returning_bytes: arena_bytes.saturating_sub(kept_bytes),
             spilled_bytes: 0,
+            peak_bytes: self.peak_bytes,
             objects,
             names: self.names.len() as u64,
             members: self.table.members().count() as u64,
             grants: self.grants,
             cold_granted_bytes: self.cold_granted_bytes,
             keeper_pid: self.host.pid(),
+            tenant: self.tenant.clone(),
         }
+    }
+
+    pub(super) fn inventory(&self, from_slot: u32, largest: usize) -> InventoryPage {
+        let listed = |member| ListedMember { pid: self.table.pid(member), ..Default::default() };
+        let mut members: BTreeMap<_, _> =
+            self.table.members().map(|member| (member.index(), listed(member))).collect();
+        let reach = self.ledger.group_count() as u32 * GROUP_SLOTS;
+        let end = from_slot.saturating_add(INVENTORY_SLOTS).min(reach);
+        let mut held = Vec::new();
+        for index in from_slot..end {
+            let bytes = self.live_bytes_in(index);
+            let Some(slot) = self.granted_slot(index).filter(|slot| bytes > 0 && slot.is_held())
+            else {
+                continue;
+            };
+            held.push((Reverse(bytes), index));
+            for holder in slot.holders() {
+                if let Some(member) = members.get_mut(&holder.index()) {
+                    member.bytes += bytes;
+                    member.objects += 1;
+                }
+            }
+        }
+        held.sort_unstable();
+        held.truncate(largest.min(Inventory::MAX_OBJECTS));
+        let objects = held.iter().filter_map(|(bytes, index)| self.list_object(*index, bytes.0));
+        InventoryPage {
+            members,
+            objects: objects.collect(),
+            next_slot: (end < reach).then_some(end),
+        }
+    }
+
+    fn list_object(&self, index: u32, bytes: u64) -> Option<ListedObject> {
+        let (block, slot) = (self.ledger.get(index)?, self.table.slot(index)?);
+        let id = ObjectId::new(index, slot.state().generation());
+        let (seen_generation, seen_at) = block.seen;
+        let age_ms = if seen_generation == id.generation() { self.now - seen_at } else { 0 };
+        let cut = |name: &str| {
+            let mut ends = (0..=Inventory::MAX_NAME_BYTES).rev();
+            ends.find_map(|end| name.get(..end)).map(String::from)
+        };
+        let holders = slot.holders().filter(|holder| *holder != MemberId::KEEPER);
+        Some(ListedObject {
+            id,
+            name: self.names.first_of(id).and_then(cut),
+            bytes,
+            age: Duration::from_millis(age_ms),
+            creator_pid: block.producer_pid,
+            holder_pids: holders.take(Inventory::MAX_HOLDERS).map(|m| self.table.pid(m)).collect(),
+        })
     }
 
     /// An object with several holders counts for each.
@@ -64,7 +121,7 @@ impl<H: Host> Keeper<'_, H> {
             }
         }
         let mut totals: Vec<_> = totals.into_iter().collect();
-        totals.sort_by_key(|(_, total)| std::cmp::Reverse(*total));
+        totals.sort_by_key(|(_, total)| Reverse(*total));
         let describe = |holder| match holder {
             None => "in transit".into(),
             Some(MemberId::KEEPER) => "named or inside other objects".into(),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{Host, Keeper, Millis};
+use crate::sys::HUGE_PAGE_BYTES;
 use crate::units::MIB;
 
 /// Table pages stay this long after their last slot, in case the work goes on.
@@ -68,15 +69,24 @@ impl<H: Host> Keeper<'_, H> {
         }
     }
 
+    /// What the kernel has backed of the arena beyond our books.
+    pub(super) fn excess_bytes(&self) -> u64 {
+        self.host.arena_backed_bytes().saturating_sub(self.space.committed_bytes())
+    }
+
+    pub(super) fn punch_again(&mut self) {
+        let reach = self.arena_reach.next_multiple_of(HUGE_PAGE_BYTES);
+        self.space.fence_cold(reach, &mut self.to_punch);
+    }
+
     /// A punch frees nothing of a huge page that is in use elsewhere just then, and a stale id
     /// can back a page of the table again. So check, ever more rarely while it does not help.
     pub(super) fn audit(&mut self) {
         if self.now < self.audit.due || self.punches_running > 0 || !self.to_punch.is_empty() {
             return;
         }
-        let excess = self.host.arena_backed_bytes().saturating_sub(self.space.committed_bytes());
-        let interval_ms = if excess > TOLERANCE_BYTES {
-            self.space.fence_cold(self.arena_reach, &mut self.to_punch);
+        let interval_ms = if self.excess_bytes() > TOLERANCE_BYTES {
+            self.punch_again();
             2 * self.audit.interval_ms
         } else {
             0

@@ -24,6 +24,8 @@ pub(super) struct Space {
     ages: Ages,
     /// Pages that count as backed, but whose writer gave up. Whoever gets a part must back them.
     doubtful: Runs,
+    /// Cold pages that are being punched again. They are not free meanwhile, but cost nothing.
+    repeated: Runs,
     retention: Retention,
     returning_bytes: u64,
 }
@@ -39,6 +41,7 @@ impl Space {
             warm: Runs::default(),
             ages: Ages::default(),
             doubtful: Runs::default(),
+            repeated: Runs::default(),
             retention: Retention::new(retain),
             returning_bytes: 0,
         }
@@ -58,11 +61,11 @@ impl Space {
 
     /// What is backed, or promised to a writer that will back it.
     pub(super) fn committed_bytes(&self) -> u64 {
-        self.arena_bytes - (self.free.bytes() - self.warm.bytes())
+        self.arena_bytes - (self.free.bytes() - self.warm.bytes()) - self.repeated.bytes()
     }
 
     pub(super) fn returning_bytes(&self) -> u64 {
-        self.returning_bytes
+        self.returning_bytes - self.repeated.bytes()
     }
 
     /// Warm memory that has yet to expire.
@@ -190,6 +193,7 @@ impl Space {
         let free =
             self.free.iter().map(|run| overlap(&run, &(0..end))).filter(|run| !run.is_empty());
         for pages in free.flat_map(|run| self.warm.gaps(&run)).collect::<Vec<_>>() {
+            self.repeated.insert(pages.clone());
             self.fence(pages, punches);
         }
     }
@@ -205,6 +209,7 @@ impl Space {
 
     pub(super) fn punched(&mut self, pages: Range<u64>) {
         self.returning_bytes -= size(&pages);
+        self.repeated.remove(&pages);
         self.free.insert(pages);
     }
 }

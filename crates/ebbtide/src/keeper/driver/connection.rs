@@ -75,7 +75,8 @@ impl Connection {
             return Err(self.refuse(Refusal::Protocol("send one request at a time".into())));
         }
         match (self.stage, request) {
-            (Stage::Member, request) | (Stage::Observer, request @ Request::Stats) => {
+            (Stage::Member, request)
+            | (Stage::Observer, request @ (Request::Stats | Request::Inventory { .. })) => {
                 self.awaits_reply = true;
                 return Ok(Some(request));
             }
@@ -106,9 +107,12 @@ impl Connection {
         Ok(None)
     }
 
-    pub(super) fn answer(&mut self, reply: &Reply) -> Result<(), Closed> {
+    pub(super) fn answer(&mut self, mut reply: Reply) -> Result<(), Closed> {
         self.awaits_reply = false;
-        self.send(reply, &[])
+        if let (Stage::Observer, Reply::Inventory(page)) = (self.stage, &mut reply) {
+            page.objects.iter_mut().for_each(|object| object.name = None);
+        }
+        self.send(&reply, &[])
     }
 
     fn refuse(&self, refusal: Refusal) -> Closed {

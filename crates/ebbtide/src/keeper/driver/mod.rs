@@ -185,7 +185,7 @@ impl Driver<'_> {
 
     fn send_replies(&mut self) {
         for (client, reply) in std::mem::take(&mut self.keeper.replies) {
-            if self.connections.get_mut(&client).is_some_and(|c| c.answer(&reply).is_err()) {
+            if self.connections.get_mut(&client).is_some_and(|c| c.answer(reply).is_err()) {
                 self.close(client);
             }
         }

@@ -78,7 +78,9 @@ fn request() -> impl Strategy<Value = Request> {
         1 => (name(), any::<u16>()).prop_map(|(name, wait_ms)| Lookup { name, wait_ms }),
         1 => name().prop_map(|name| Delete { name }),
         1 => name().prop_map(|after| List { after }),
-        2 => select(vec![Stats, Holders, Trim, Hello { challenge: [0; 16] }, Join { proof: None }]),
+        1 => (number(), any::<u16>())
+            .prop_map(|(slot, largest)| Inventory { from_slot: slot as u32, largest }),
+        2 => select(vec![Stats, Holders, Probe, Trim, Hello { challenge: [0; 16] }, Join { proof: None }]),
     ]
 }
 

@@ -1,0 +1,106 @@
+//! Who holds what in a tenant's store. It is fetched in pages, so that no request is long work
+//! for the keeper, and is therefore no snapshot.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::table::ObjectId;
+
+/// Process ids are as each member reports them, and so in its own PID namespace.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Inventory {
+    /// Every connected process, largest holder first.
+    pub members: Vec<ListedMember>,
+    /// Largest first.
+    pub objects: Vec<ListedObject>,
+}
+
+/// An object with several holders counts for each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ListedMember {
+    pub pid: u32,
+    pub bytes: u64,
+    pub objects: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ListedObject {
+    pub id: ObjectId,
+    /// The first of its names, cut to [`Inventory::MAX_NAME_BYTES`]. Observers get none.
+    pub name: Option<String>,
+    pub bytes: u64,
+    /// Since the keeper first saw it, which is within a quarter of a second of its creation.
+    pub age: Duration,
+    pub creator_pid: u32,
+    /// At most [`Inventory::MAX_HOLDERS`]. Empty if only a name, a container or a ticket holds it.
+    pub holder_pids: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct InventoryPage {
+    /// By member record.
+    pub members: BTreeMap<u16, ListedMember>,
+    pub objects: Vec<ListedObject>,
+    pub next_slot: Option<u32>,
+}
+
+impl Inventory {
+    // Together these keep a page within one message.
+    pub const MAX_OBJECTS: usize = 100;
+    pub const MAX_NAME_BYTES: usize = 256;
+    pub const MAX_HOLDERS: usize = 16;
+
+    /// Adds up the pages that `fetch` gives for each starting slot.
+    pub(crate) fn gather<E>(
+        largest: usize,
+        mut fetch: impl FnMut(u32) -> Result<InventoryPage, E>,
+    ) -> Result<Self, E> {
+        let (mut members, mut objects) = (BTreeMap::<u16, ListedMember>::new(), Vec::new());
+        let mut next_slot = Some(0);
+        while let Some(from_slot) = next_slot {
+            let page = fetch(from_slot)?;
+            for (record, part) in page.members {
+                let total = members.entry(record).or_default();
+                total.pid = part.pid;
+                total.bytes = total.bytes.saturating_add(part.bytes);
+                total.objects = total.objects.saturating_add(part.objects);
+            }
+            objects.extend(page.objects);
+            next_slot = page.next_slot.filter(|next| *next > from_slot);
+        }
+        let mut members: Vec<_> = members.into_values().collect();
+        members.sort_by_key(|member| Reverse(member.bytes));
+        objects.sort_by_key(|object| Reverse(object.bytes));
+        objects.truncate(largest.min(Self::MAX_OBJECTS));
+        Ok(Self { members, objects })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{Reply, encode};
+    use crate::table::{MAX_MEMBERS, MAX_SLOTS};
+
+    #[test]
+    fn the_fullest_page_fits_a_message() {
+        let member = ListedMember { pid: u32::MAX, bytes: u64::MAX, objects: MAX_SLOTS.into() };
+        let object = ListedObject {
+            id: ObjectId(u64::MAX),
+            name: Some("x".repeat(Inventory::MAX_NAME_BYTES)),
+            bytes: u64::MAX,
+            age: Duration::MAX,
+            creator_pid: u32::MAX,
+            holder_pids: vec![u32::MAX; Inventory::MAX_HOLDERS],
+        };
+        let page = InventoryPage {
+            members: (0..MAX_MEMBERS as u16).map(|record| (record, member)).collect(),
+            objects: vec![object; Inventory::MAX_OBJECTS],
+            next_slot: Some(u32::MAX),
+        };
+        assert!(encode(&Reply::Inventory(page)).is_ok());
+    }
+}
