@@ -33,6 +33,9 @@ class Actor:
         self._pipe.send_bytes(b"")
         return self
 
+    def has_answered(self):
+        return self._pipe.poll()
+
     def result(self):
         assert self._pipe.poll(PATIENCE), f"process {self.pid} is stuck"
         value, error = pickle.loads(self._pipe.recv_bytes())

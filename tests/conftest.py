@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("support", "actors", "patterns")
+pytest.register_assert_rewrite("support", "actors", "patterns", "nodes")
 
 # A developer's own store must not become the tests'.
 for name in [name for name in os.environ if name.startswith("EBBTIDE_")]:
@@ -28,6 +28,15 @@ def served(tmp_path):
 
     with serving(tmp_path / "store.sock", "--limit", "256MiB"):
         yield tmp_path / "store.sock"
+
+
+@pytest.fixture
+def node():
+    """A place for a store with tenants, which is yet to be configured and started."""
+    from nodes import new_node
+
+    with new_node() as node:
+        yield node
 
 
 @pytest.fixture

@@ -30,13 +30,7 @@ pub(crate) enum Command {
         command: Vec<OsString>,
     },
     /// Keep a store that outlives its jobs, until SIGTERM or Ctrl-C
-    Serve {
-        /// Where to listen
-        #[arg(long, env = "EBBTIDE_SOCKET", value_name = "PATH")]
-        socket: PathBuf,
-        #[command(flatten)]
-        settings: Settings,
-    },
+    Serve(crate::serve::Options),
     /// Show where a store's memory is
     Stats {
         #[command(flatten)]

@@ -64,7 +64,7 @@ pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launche
 fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
     match command {
         Command::Run { settings, command } => run::run(&settings, &command, launcher),
-        Command::Serve { socket, settings } => serve::serve(&socket, settings.config()),
+        Command::Serve(options) => serve::serve(&options),
         Command::Stats { target, json } => report::stats(&target, json),
         Command::Ls { target, json } => report::list(&target, json),
         Command::Put { target, name, file, ttl, timeout } => {

@@ -25,6 +25,7 @@ pub(crate) fn stats(target: &Target, json: bool) -> Result<(), Failure> {
     let mut out = io::stdout().lock();
     for (label, bytes, meaning) in [
         ("limit", stats.limit_bytes, "the most that the store may hold"),
+        ("reserve", stats.reserve_bytes, "what no other tenant can take"),
         ("backed", stats.backed_bytes, "what the kernel has given it:"),
         ("  live", stats.live_bytes, "objects that something holds"),
         ("  slack", stats.slack_bytes, "the rest of their pages"),
@@ -40,7 +41,7 @@ pub(crate) fn stats(target: &Target, json: bool) -> Result<(), Failure> {
     {
         writeln!(out, "{label:<14}{count:>11}")?;
     }
-    Ok(())
+    Ok(writeln!(out, "{:<14}{:>11}", "tenant", inert(&stats.tenant))?)
 }
 
 pub(crate) fn list(target: &Target, json: bool) -> Result<(), Failure> {

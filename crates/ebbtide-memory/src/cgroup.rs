@@ -29,7 +29,7 @@ const V2: Vocabulary = Vocabulary {
 };
 
 pub(crate) struct Cgroup {
-    directory: PathBuf,
+    pub directory: PathBuf,
     vocabulary: &'static Vocabulary,
 }
 

@@ -50,7 +50,19 @@ impl Gauge {
     }
 
     pub fn read(&self) -> Headroom {
-        self.limits().min_by_key(|limit| limit.free_bytes).unwrap_or(Headroom::UNKNOWN)
+        self.read_with_cgroup().0
+    }
+
+    /// Also gives a number that is the same for all processes of one memory cgroup, whatever
+    /// their namespaces. It is zero if the cgroup is out of sight.
+    #[doc(hidden)]
+    pub fn read_with_cgroup(&self) -> (Headroom, u64) {
+        use std::os::unix::fs::MetadataExt;
+        let cgroups = Cgroup::with_ancestors(&self.root);
+        let own = cgroups.first().and_then(|cgroup| cgroup.directory.metadata().ok());
+        let limits = cgroups.iter().filter_map(Cgroup::headroom).chain(self.machine());
+        let nearest = limits.min_by_key(|limit| limit.free_bytes).unwrap_or(Headroom::UNKNOWN);
+        (nearest, own.map_or(0, |directory| directory.ino()))
     }
 
     /// The smallest limit, however much of it is in use.

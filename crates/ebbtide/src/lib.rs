@@ -55,7 +55,7 @@ pub mod internal {
         Scope, Session, Ticket, Writable, observe, observe_inventory, report_attachment,
     };
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
-    pub use crate::keeper::{Server, become_private_keeper};
+    pub use crate::keeper::{Node, Plan, Quota, Server, TenantPlan, become_private_keeper};
     pub use crate::patience::Patience;
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
     pub use crate::sys::process::{ProcessId, run_detached};

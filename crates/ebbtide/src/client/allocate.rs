@@ -13,7 +13,7 @@ use super::session::Held;
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
 use crate::patience::Patience;
-use crate::protocol::{Allocation, Grant, Limit, Reply, Request, Room, Shortage};
+use crate::protocol::{Allocation, Grant, Limit, Payer, Reply, Request, Room, Shortage};
 use crate::table::ObjectId;
 use crate::units::{MIB, millis};
 use crate::{Error, Result, Size, sys};
@@ -28,6 +28,7 @@ pub(super) struct Gauged {
     at: Instant,
     arena_backed_bytes: u64,
     headroom: Headroom,
+    payer: Payer,
 }
 
 impl Session {
@@ -59,6 +60,7 @@ impl Session {
                     free_bytes: gauged.headroom.free_bytes,
                 },
                 huge_pages: sys::huge_pages_may_work(),
+                payer: gauged.payer,
             });
             match self.call(&request, patience)? {
                 Reply::Granted(grant) => {
@@ -91,10 +93,15 @@ impl Session {
         let files = self.files()?;
         let backed = || files.arena.get().and_then(sys::backed_bytes).context("measure the arena");
         let before = backed()?;
-        let headroom = Gauge::of_this_process().read();
+        let (headroom, cgroup) = Gauge::of_this_process().read_with_cgroup();
+        let payer = Payer(cgroup as u32);
         // The smaller, so that neither a backing nor a punch meanwhile is counted as room twice.
-        let gauged =
-            Gauged { at: Instant::now(), arena_backed_bytes: before.min(backed()?), headroom };
+        let gauged = Gauged {
+            at: Instant::now(),
+            arena_backed_bytes: before.min(backed()?),
+            headroom,
+            payer,
+        };
         self.lock().gauged = Some(gauged);
         Ok(gauged)
     }
@@ -178,14 +185,18 @@ impl Session {
         patience: Patience<'_>,
     ) -> Error {
         let (capacity, room) = (Size(headroom.capacity_bytes), Size(shortage.room_bytes));
+        let exceeded = |limit: String| match shortage.hopeless {
+            true => format!("with its bookkeeping, that is more than {limit}"),
+            false => format!("{limit} leaves {room}"),
+        };
         let cause = match shortage.limit {
-            Limit::Store { bytes } if shortage.hopeless => {
-                format!(
-                    "with its bookkeeping, that is more than the store's limit ({})",
-                    Size(bytes)
-                )
-            }
-            Limit::Store { bytes } => format!("the store's limit ({}) leaves {room}", Size(bytes)),
+            Limit::Store { bytes } => exceeded(format!("the store's limit ({})", Size(bytes))),
+            Limit::Tenant { bytes } => exceeded(format!("the tenant's limit ({})", Size(bytes))),
+            Limit::Pool { reserve_bytes, pool_bytes } => exceeded(format!(
+                "the tenant's reserve ({}) with its part of the memory that tenants share ({})",
+                Size(reserve_bytes),
+                Size(pool_bytes)
+            )),
             Limit::Headroom if headroom.in_cgroup => {
                 format!("the container's memory limit ({capacity}) leaves {room}")
             }

@@ -126,7 +126,7 @@ impl Link {
         };
         let files = match <[OwnedFd; 2]>::try_from(fds).map(|fds| fds.map(CheckedFd::new)) {
             Ok([Ok(arena), Ok(table)]) => Some(Files { arena, table }),
-            _ if matches!(address, Address::Abstract(_)) => None,
+            _ if !welcome.is_member => None,
             _ => Err(Errno::MFILE).context("receive the store's files")?,
         };
         Ok(Dialled { link, welcome, files })

@@ -99,9 +99,13 @@ impl Session {
         let dialled = Link::dial(address, patience)?;
         let (welcome, link) = (dialled.welcome, dialled.link);
         let files = dialled.files.ok_or_else(|| {
-            Error::AccessDenied(format!(
-                "without its job's secret, {address} gives statistics only"
-            ))
+            Error::AccessDenied(match address {
+                Address::Path(_) => format!(
+                    "user {} is not among the uids of the tenant at {address}, and gets statistics only",
+                    rustix::process::geteuid().as_raw()
+                ),
+                _ => format!("without its job's secret, {address} gives statistics only"),
+            })
         })?;
         let session = fork::find_or_register(welcome.store_id, || {
             Self::join(address, job, welcome, link, files)

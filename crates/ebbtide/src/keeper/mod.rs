@@ -7,8 +7,9 @@ mod driver;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::core::Quota;
+pub use driver::{Node, Plan, Server, TenantPlan, become_private_keeper};
 pub(crate) use driver::{ORDERS_VARIABLE, Orders};
-pub use driver::{Server, become_private_keeper};
 
 use crate::units::MIB;
 use crate::{Error, Result, Retain, Size};

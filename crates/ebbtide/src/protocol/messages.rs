@@ -81,7 +81,12 @@ pub(crate) struct Allocation {
     pub wait_ms: u16,
     pub room: Room,
     pub huge_pages: bool,
+    pub payer: Payer,
 }
+
+/// Stands for the memory cgroup that is charged for the pages that a member backs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Payer(pub u32);
 
 /// The writer's headroom. The store's size is read first, so that whatever is granted but
 /// missing from it can be counted against the headroom, and no two writers spend the same room.
@@ -136,6 +141,8 @@ pub(crate) struct Welcome {
     pub store_id: u64,
     pub arena_bytes: u64,
     pub slots: u32,
+    /// An observer gets no descriptors, and may ask for statistics only.
+    pub is_member: bool,
 }
 
 /// Blocks of the size asked for, side by side from `offset`.
@@ -157,10 +164,31 @@ pub(crate) struct Shortage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Limit {
-    Store { bytes: u64 },
+    Store {
+        bytes: u64,
+    },
+    Tenant {
+        bytes: u64,
+    },
+    /// What tenants share beyond their reserves.
+    Pool {
+        reserve_bytes: u64,
+        pool_bytes: u64,
+    },
     Headroom,
-    Objects { count: u32 },
-    Arena { bytes: u64 },
+    Objects {
+        count: u32,
+    },
+    Arena {
+        bytes: u64,
+    },
+}
+
+impl Limit {
+    /// Whether giving back memory makes room under it.
+    pub(crate) fn is_on_memory(self) -> bool {
+        !matches!(self, Self::Objects { .. } | Self::Arena { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -187,6 +215,8 @@ pub struct NamedObject {
 pub struct Stats {
     /// The configured limit, or else how far the store could grow now.
     pub limit_bytes: u64,
+    /// What no other tenant can take.
+    pub reserve_bytes: u64,
     /// What the kernel reports for the store's files.
     pub backed_bytes: u64,
     /// Objects and drafts that something holds, with their headers.

@@ -19,6 +19,11 @@ pub(crate) fn backed_bytes(fd: impl AsFd) -> io::Result<u64> {
     Ok(fs::fstat(fd)?.st_blocks as u64 * 512)
 }
 
+/// Whether anything in `range` has been touched. When in doubt it has not.
+pub(crate) fn has_data(fd: impl AsFd, range: &Range<u64>) -> bool {
+    fs::seek(fd, fs::SeekFrom::Data(range.start)).is_ok_and(|at| at < range.end)
+}
+
 pub(crate) fn punch(fd: impl AsFd, range: &Range<u64>) -> io::Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     Ok(rustix::io::retry_on_intr(|| {

@@ -1,5 +1,7 @@
 //! The boundary with the kernel.
 
+pub(crate) mod access;
+mod bell;
 mod file;
 pub(crate) mod futex;
 mod mapping;
@@ -7,7 +9,8 @@ mod presence;
 pub mod process;
 pub(crate) mod socket;
 
-pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, punch};
+pub(crate) use bell::Bell;
+pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
 pub(crate) use mapping::{HUGE_PAGE_BYTES, Mapping, SharedWords, huge_pages_may_work, page_bytes};
 pub(crate) use presence::{Presence, is_present};
 

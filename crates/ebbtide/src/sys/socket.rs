@@ -53,6 +53,15 @@ pub(crate) fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<u32> {
     if status == 0 { Ok(credentials.uid) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Whether the peer has yet to read something that we sent, or to close its end.
+pub(crate) fn has_unread(socket: BorrowedFd<'_>) -> bool {
+    let mut bytes: libc::c_int = 0;
+    #[allow(unsafe_code)]
+    // SAFETY: for a socket this is SIOCOUTQ, which writes one int.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    status == 0 && bytes > 0
+}
+
 /// Sends all of `bytes` or fails. Each side has one message in flight, which fits the buffer.
 pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];

@@ -7,7 +7,7 @@ use super::reclaim::YIELD_IDLE_MS;
 use super::runs::size;
 use super::{Host, Keeper};
 use crate::protocol::{
-    Allocation, BLOCK_ALIGNMENT, Grant, Limit, MAX_BLOCKS_PER_GRANT, Refusal, Shortage,
+    Allocation, BLOCK_ALIGNMENT, Grant, Limit, MAX_BLOCKS_PER_GRANT, Payer, Refusal, Shortage,
 };
 use crate::sys::HUGE_PAGE_BYTES;
 use crate::table::{MemberId, ObjectId};
@@ -29,6 +29,11 @@ pub(super) fn check(request: &Allocation) -> Result<MemberId, Refusal> {
     member.ok_or_else(|| Refusal::Protocol(format!("not a valid allocation: {request:?}")))
 }
 
+/// The most that a request for one block can add to what the store uses.
+pub(super) fn cost_bytes(request: &Allocation, page_bytes: u64) -> u64 {
+    request.block_bytes.saturating_add(page_bytes + TABLE_GROWTH_BYTES)
+}
+
 impl<H: Host> Keeper<'_, H> {
     /// Tries ever more intrusive ways to find room. A shortage may end when a punch does.
     pub(super) fn allocate(
@@ -37,6 +42,7 @@ impl<H: Host> Keeper<'_, H> {
         request: &Allocation,
     ) -> Result<Grant, Shortage> {
         self.refuse_if_hopeless(request)?;
+        self.has_several_payers |= *self.first_payer.get_or_insert(request.payer) != request.payer;
         let count = u64::from(request.count).min(MAX_BATCH_BYTES / request.block_bytes).max(1);
         self.release_margins();
         if let Some(grant) = self.grant_warm(member, request, count) {
@@ -60,10 +66,11 @@ impl<H: Host> Keeper<'_, H> {
     fn refuse_if_hopeless(&self, request: &Allocation) -> Result<(), Shortage> {
         let headroom = request.room.free_bytes.saturating_add(request.room.arena_backed_bytes);
         let arena_bytes = self.space.arena_bytes();
+        let less_table =
+            |(limit, bytes): (_, u64)| (limit, bytes.saturating_sub(2 * TABLE_GROWTH_BYTES));
         let limits = [
-            self.limit_bytes.map(|bytes| {
-                (Limit::Store { bytes }, bytes.saturating_sub(2 * TABLE_GROWTH_BYTES))
-            }),
+            self.limit_bytes.map(|bytes| (self.own_limit(bytes), bytes)).map(less_table),
+            self.tenancy.as_ref().map(|tenancy| tenancy.share.limit()).map(less_table),
             Some((Limit::Headroom, headroom.max(self.space.committed_bytes()))),
             Some((Limit::Arena { bytes: arena_bytes }, arena_bytes)),
         ];
@@ -77,11 +84,12 @@ impl<H: Host> Keeper<'_, H> {
     fn room(&self, request: &Allocation) -> (Limit, u64) {
         let committed = self.space.committed_bytes();
         let headroom = request.room.free_bytes.saturating_add(request.room.arena_backed_bytes);
-        let headroom = (Limit::Headroom, headroom.saturating_sub(committed));
+        // What has been punched since the reading may have been another cgroup's.
+        let most = if self.has_several_payers { request.room.free_bytes } else { u64::MAX };
+        let headroom = (Limit::Headroom, headroom.saturating_sub(committed).min(most));
         let Some(bytes) = self.limit_bytes else { return headroom };
-        let left =
-            bytes.saturating_sub(committed + self.host.table_backed_bytes() + TABLE_GROWTH_BYTES);
-        if left <= headroom.1 { (Limit::Store { bytes }, left) } else { headroom }
+        let left = bytes.saturating_sub(self.used_bytes() + TABLE_GROWTH_BYTES);
+        if left <= headroom.1 { (self.own_limit(bytes), left) } else { headroom }
     }
 
     /// Whole pages are aligned to a page, so that a member can map them on their own.
@@ -92,12 +100,11 @@ impl<H: Host> Keeper<'_, H> {
 
     fn grant_warm(&mut self, member: MemberId, request: &Allocation, count: u64) -> Option<Grant> {
         let bytes = request.block_bytes * count;
-        let start = self.space.find_warm(bytes, self.alignment(request))?;
+        let start = self.space.find_warm(bytes, self.alignment(request), request.payer)?;
         // Even warm blocks need slots, and the table counts towards the limit.
         let growth = if self.ledger.can_grant_in_place(count) { 0 } else { TABLE_GROWTH_BYTES };
-        let total = || self.space.committed_bytes() + self.host.table_backed_bytes() + growth;
-        let fits = self.limit_bytes.is_none_or(|limit| total() <= limit);
-        (fits && self.ledger.has_vacancy())
+        let fits = self.limit_bytes.is_none_or(|limit| self.used_bytes() + growth <= limit);
+        (fits && self.ledger.has_vacancy() && self.borrow(growth).is_ok())
             .then(|| self.grant(member, request, start..start + bytes, start + bytes))
     }
 
@@ -109,11 +116,12 @@ impl<H: Host> Keeper<'_, H> {
     ) -> Result<Grant, Shortage> {
         let short = |limit, room_bytes| Shortage { limit, room_bytes, hopeless: false };
         if !self.ledger.has_vacancy() {
-            return Err(short(Limit::Objects { count: self.table.slot_count() }, 0));
+            return Err(short(Limit::Objects { count: self.ledger.capacity() }, 0));
         }
         let bytes = request.block_bytes * count;
         let arena = Limit::Arena { bytes: self.space.arena_bytes() };
-        let start = self.space.find_free(bytes, self.alignment(request)).ok_or(short(arena, 0))?;
+        let start = self.space.find_free(bytes, self.alignment(request), request.payer);
+        let start = start.ok_or(short(arena, 0))?;
         let blocks = start..start + bytes;
         let (limit, room_bytes) = self.room(request);
         // The rest of a cold page is nobody else's until this writer has backed it.
@@ -122,13 +130,18 @@ impl<H: Host> Keeper<'_, H> {
         // Backing on to the end of a huge page makes the following blocks several times cheaper.
         let wants_huge =
             request.huge_pages && self.space.committed_bytes() + bytes >= HUGE_FROM_BYTES;
-        let stretched = wants_huge.then(|| self.space.stretched_end(&paged, HUGE_PAGE_BYTES));
-        let fits = |end: &u64| {
-            room_bytes > 0
-                && self.space.cold_pages(&(start..*end)).iter().map(size).sum::<u64>() <= room_bytes
+        let stretched =
+            wants_huge.then(|| self.space.stretched_end(&paged, HUGE_PAGE_BYTES, request.payer));
+        let admit = |end: u64| {
+            let cold_bytes = self.space.cold_pages(&(start..end)).iter().map(size).sum::<u64>();
+            if room_bytes == 0 || cold_bytes > room_bytes {
+                return Err(short(limit, room_bytes));
+            }
+            self.borrow(cold_bytes + TABLE_GROWTH_BYTES)
+                .map(|()| end)
+                .map_err(|(limit, room)| short(limit, room.saturating_sub(TABLE_GROWTH_BYTES)))
         };
-        let end =
-            stretched.into_iter().chain([paged.end]).find(fits).ok_or(short(limit, room_bytes))?;
+        let end = stretched.and_then(|end| admit(end).ok()).map_or_else(|| admit(paged.end), Ok)?;
         Ok(self.grant(member, request, blocks, end))
     }
 
@@ -142,6 +155,7 @@ impl<H: Host> Keeper<'_, H> {
         end: u64,
     ) -> Grant {
         let mut cold = self.space.take(self.now, &(blocks.start..end));
+        self.note_granted(&(blocks.start..end));
         self.grants += 1;
         self.peak_bytes = self.peak_bytes.max(self.space.committed_bytes());
         self.cold_granted_bytes += cold.iter().map(size).sum::<u64>();
@@ -151,13 +165,14 @@ impl<H: Host> Keeper<'_, H> {
         }
         let ids: Vec<_> = (blocks.clone().step_by(request.block_bytes as usize))
             .map_while(|offset| {
-                self.grant_slot(Block::new(offset, request.block_bytes, member), !cold.is_empty())
+                let block = Block::new(offset, request.block_bytes, member, request.payer);
+                self.grant_slot(block, !cold.is_empty())
             })
             .collect();
         let margin = blocks.start + ids.len() as u64 * request.block_bytes..end;
         match ids.first() {
             Some(first) if !margin.is_empty() => _ = self.margins.insert(first.slot(), margin),
-            _ => self.space.give_back(margin, self.now),
+            _ => self.space.give_back(margin, self.now, request.payer),
         }
         self.arena_reach = self.arena_reach.max(end.next_multiple_of(self.space.page_bytes()));
         Grant { blocks: ids, offset: blocks.start, cold }
@@ -172,17 +187,15 @@ impl<H: Host> Keeper<'_, H> {
     }
 
     pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Refusal> {
-        self.grant_slot(Block::new(0, 0, member), false).ok_or_else(|| {
-            Refusal::Full(format!("the store has its limit of {} objects", self.table.slot_count()))
+        self.grant_slot(Block::new(0, 0, member, Payer::default()), false).ok_or_else(|| {
+            Refusal::Full(format!("the store has its limit of {} objects", self.ledger.capacity()))
         })
     }
 
     /// Warm memory in the wrong places is given back, to be backed again in the right one.
     fn make_room(&mut self, request: &Allocation, shortage: &Shortage) {
-        if self.space.returning_bytes() == 0
-            && matches!(shortage.limit, Limit::Store { .. } | Limit::Headroom)
-        {
-            let wanted = request.block_bytes + self.space.page_bytes() + TABLE_GROWTH_BYTES;
+        if self.space.returning_bytes() == 0 && shortage.limit.is_on_memory() {
+            let wanted = cost_bytes(request, self.space.page_bytes());
             self.space.evict(wanted.saturating_sub(shortage.room_bytes), &mut self.to_punch);
             self.return_table_pages(0);
         }

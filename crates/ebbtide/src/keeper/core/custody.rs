@@ -5,10 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use super::{Host, Keeper, Millis};
 use crate::protocol::{Nonce, Refusal};
 use crate::sys::process::ProcessId;
-use crate::table::{Hold, MAX_SLOTS, MemberId, ObjectId, Phase, Table};
+use crate::table::{Hold, MemberId, ObjectId, Phase, Table};
 
-/// Bounds the keeper's own memory, whatever members ask for.
-const MAX_HOLDS: u64 = 4 * MAX_SLOTS as u64;
 /// How long a job's scope waits for the member that asked to take its own hold.
 const JOB_GRACE_MS: Millis = 2_000;
 const SCOPE_TRIES: usize = 16;
@@ -60,9 +58,10 @@ impl Custody {
 
 impl<H: Host> Keeper<'_, H> {
     pub(super) fn hold(&mut self, object: ObjectId) -> Result<(), Refusal> {
-        if self.custody.total >= MAX_HOLDS {
+        let most = self.bounds.holds;
+        if self.custody.total >= most {
             let what = "names, refs inside objects and refs in transit";
-            return Err(Refusal::Full(format!("the store has its limit of {MAX_HOLDS} {what}")));
+            return Err(Refusal::Full(format!("the store has its limit of {most} {what}")));
         }
         let is_held = self.custody.counts.contains_key(&object)
             || self

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::Millis;
+use crate::protocol::Payer;
 use crate::table::{GROUP_SLOTS, MAX_GENERATION, MemberId, ObjectId};
 
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +16,7 @@ pub(super) struct Block {
     pub bytes: u64,
     pub producer: MemberId,
     pub producer_pid: u32,
+    pub payer: Payer,
     /// The latest generation that was seen held, and since when.
     pub seen: (u64, Millis),
     /// Nobody will recycle it, so there is no reason to wait before taking it back.
@@ -26,12 +28,13 @@ pub(super) struct Block {
 }
 
 impl Block {
-    pub(super) fn new(offset: u64, bytes: u64, producer: MemberId) -> Self {
+    pub(super) fn new(offset: u64, bytes: u64, producer: MemberId, payer: Payer) -> Self {
         Self {
             offset,
             bytes,
             producer,
             producer_pid: 0,
+            payer,
             seen: (0, 0),
             orphaned: bytes == 0,
             idle: None,
@@ -76,6 +79,20 @@ impl Ledger {
 
     pub(super) fn group_count(&self) -> usize {
         self.groups.len()
+    }
+
+    /// No slot from here on has ever been granted.
+    pub(super) fn reach(&self) -> u32 {
+        self.groups.len() as u32 * GROUP_SLOTS
+    }
+
+    pub(super) fn capacity(&self) -> u32 {
+        self.max_groups.max(self.groups.len()) as u32 * GROUP_SLOTS
+    }
+
+    /// Slots that have been in use stay available.
+    pub(super) fn set_capacity(&mut self, slots: u32) {
+        self.max_groups = (slots / GROUP_SLOTS) as usize;
     }
 
     pub(super) fn has_vacancy(&self) -> bool {

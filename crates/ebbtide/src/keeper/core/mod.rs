@@ -6,6 +6,7 @@
 
 mod admission;
 mod ages;
+mod budget;
 mod custody;
 mod ledger;
 mod names;
@@ -15,12 +16,16 @@ mod retention;
 mod returning;
 mod runs;
 mod space;
+mod tenancy;
 #[cfg(test)]
 mod tests;
+mod warm;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub use budget::Quota;
+pub(crate) use budget::{Budget, Share};
 use custody::Custody;
 use ledger::Ledger;
 use names::Names;
@@ -28,9 +33,10 @@ use reclaim::{Agenda, LEAVE_IDLE_MS};
 use returning::Audit;
 pub(crate) use returning::Punch;
 use space::Space;
+use tenancy::{Bounds, Tenancy};
 
 use super::Config;
-use crate::protocol::{Allocation, Refusal, Reply, Request};
+use crate::protocol::{Allocation, Limit, Payer, Refusal, Reply, Request};
 use crate::sys::process::ProcessId;
 use crate::table::{MemberId, Slot, Table};
 
@@ -40,6 +46,7 @@ pub(crate) type Millis = u64;
 pub(crate) type ClientId = u64;
 
 const WAITING_TICK_MS: Millis = 1;
+const OWING_TICK_MS: Millis = 5;
 const BUSY_TICK_MS: Millis = 100;
 const IDLE_TICK_MS: Millis = 250;
 const URGENT_PROBE_MS: Millis = 10;
@@ -58,6 +65,8 @@ pub(crate) trait Host {
     fn is_running(&self, process: ProcessId) -> bool;
     fn arena_backed_bytes(&self) -> u64;
     fn table_backed_bytes(&self) -> u64;
+    /// Whether any page of this part of the arena is backed.
+    fn has_pages_in(&self, range: &Range<u64>) -> bool;
     /// Of the keeper's own cgroup and the machine.
     fn headroom_bytes(&self) -> u64;
     fn pid(&self) -> u32;
@@ -67,7 +76,11 @@ pub(crate) trait Host {
 
 #[derive(Debug)]
 enum Awaited {
-    Room(MemberId, Allocation),
+    Room {
+        member: MemberId,
+        request: Allocation,
+        has_appealed: bool,
+    },
     Name(String),
     /// The end of this many punches since the start, and then of `repeats` more if they help.
     Trim {
@@ -87,7 +100,13 @@ pub(crate) struct Keeper<'t, H> {
     pub(crate) host: H,
     /// For the driver to send.
     pub(crate) replies: Vec<(ClientId, Reply)>,
+    /// Why the driver is to end this store, once it has broken the rules.
+    pub(crate) trespass: Option<String>,
     tenant: String,
+    tenancy: Option<Tenancy>,
+    bounds: Bounds,
+    first_payer: Option<Payer>,
+    has_several_payers: bool,
     table: Table<'t>,
     now: Millis,
     limit_bytes: Option<u64>,
@@ -126,7 +145,12 @@ impl<'t, H: Host> Keeper<'t, H> {
         Self {
             host,
             replies: Vec::new(),
+            trespass: None,
             tenant: "default".into(),
+            tenancy: None,
+            bounds: Bounds::WIDEST,
+            first_payer: None,
+            has_several_payers: false,
             table,
             now: 0,
             limit_bytes: config.limit_bytes,
@@ -166,13 +190,15 @@ impl<'t, H: Host> Keeper<'t, H> {
             self.serve_waiters();
         }
         self.flush_punches();
+        self.report_use();
     }
 
     fn answer(&mut self, client: ClientId, request: Request) -> Result<Option<Reply>, Refusal> {
         Ok(Some(match request {
             Request::Allocate(request) => {
                 let (member, wait_ms) = (admission::check(&request)?, request.wait_ms);
-                return Ok(self.wait(client, Awaited::Room(member, request), wait_ms));
+                let room = Awaited::Room { member, request, has_appealed: false };
+                return Ok(self.wait(client, room, wait_ms));
             }
             Request::Lookup { name, wait_ms } => {
                 return Ok(self.wait(client, Awaited::Name(name), wait_ms));
@@ -235,16 +261,30 @@ impl<'t, H: Host> Keeper<'t, H> {
     fn try_to_serve(&mut self, waiter: &mut Waiter) -> Option<Reply> {
         let is_due = waiter.deadline <= self.now;
         match &mut waiter.awaited {
-            Awaited::Room(member, request) => match self.allocate(*member, request) {
-                Ok(grant) => Some(Reply::Granted(grant)),
-                Err(shortage) => {
-                    // Room that is already on its way is worth waiting for, even with no timeout.
-                    let is_coming = self.punches_running > 0 || !self.to_punch.is_empty();
-                    let is_overdue = waiter.deadline + LONGEST_WAIT_MS <= self.now;
-                    let gives_up = shortage.hopeless || is_overdue || (is_due && !is_coming);
-                    gives_up.then_some(Reply::Short(shortage))
+            Awaited::Room { member, request, has_appealed } => {
+                // Asked first, so that what a lender gives up during the attempt is not missed.
+                let share = self.tenancy.as_ref().map(|tenancy| &tenancy.share);
+                let was_answered = *has_appealed && !share.is_some_and(Share::awaits_answer);
+                let outcome = self.allocate(*member, request);
+                let share = self.tenancy.as_ref().map(|tenancy| &tenancy.share);
+                let bytes = admission::cost_bytes(request, self.space.page_bytes());
+                let shortage = match outcome {
+                    Ok(grant) => {
+                        share.inspect(|share| share.served(bytes));
+                        return Some(Reply::Granted(grant));
+                    }
+                    Err(shortage) if shortage.hopeless => return Some(Reply::Short(shortage)),
+                    Err(shortage) => shortage,
+                };
+                // Room that is already on its way is worth waiting for, even with no timeout.
+                let mut is_coming = self.punches_running > 0 || !self.to_punch.is_empty();
+                if let (Some(share), Limit::Pool { .. }) = (share, shortage.limit) {
+                    share.want(self.now, bytes, !std::mem::replace(has_appealed, true));
+                    is_coming |= !was_answered;
                 }
-            },
+                let is_overdue = waiter.deadline + LONGEST_WAIT_MS <= self.now;
+                (is_overdue || (is_due && !is_coming)).then_some(Reply::Short(shortage))
+            }
             Awaited::Name(name) => {
                 let object = self.names.lookup(name);
                 (object.is_some() || is_due).then_some(Reply::Object(object))
@@ -271,6 +311,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             }
         }
         self.flush_punches();
+        self.report_use();
     }
 
     /// A closed connection often means a death, but only the member's lock can tell.
@@ -282,13 +323,18 @@ impl<'t, H: Host> Keeper<'t, H> {
     pub(crate) fn next_tick(&self) -> Millis {
         let wake = |waiter: &Waiter| match waiter.awaited {
             // Releases make no system call, so nothing but looking will show them.
-            Awaited::Room(..) => self.ticked_at + WAITING_TICK_MS,
+            Awaited::Room { .. } => self.ticked_at + WAITING_TICK_MS,
             Awaited::Name(_) => waiter.deadline,
             Awaited::Trim { .. } => Millis::MAX,
         };
         let is_busy = self.probe_soon || !self.idle.is_empty() || self.space.aging_bytes() > 0;
-        let routine = self.ticked_at + if is_busy { BUSY_TICK_MS } else { IDLE_TICK_MS };
-        self.waiters.iter().map(wake).fold(routine, Millis::min)
+        let is_owing = self.tenancy.as_ref().is_some_and(|tenancy| tenancy.debt.bytes > 0);
+        let pause_ms = match is_owing && self.space.committed_bytes() > 0 {
+            true => OWING_TICK_MS,
+            false if is_busy => BUSY_TICK_MS,
+            false => IDLE_TICK_MS,
+        };
+        self.waiters.iter().map(wake).fold(self.ticked_at + pause_ms, Millis::min)
     }
 
     pub(crate) fn tick(&mut self, now: Millis) {
@@ -312,8 +358,10 @@ impl<'t, H: Host> Keeper<'t, H> {
             self.cut_slack(LEAVE_IDLE_MS);
             self.return_expired();
             self.yield_to_pressure();
+            self.inspect();
             self.audit();
         }
+        self.give_way(is_routine);
         self.serve_waiters();
     }
 

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Host, Keeper, Millis};
+use crate::Size;
 use crate::protocol::{MAX_MESSAGE_BYTES, NamedObject, Refusal, check_name};
 use crate::table::{MAX_SLOTS, ObjectId};
 
 const MAX_NAMES: usize = MAX_SLOTS as usize;
 /// The most that an entry of a listing takes besides its name.
 const ENTRY_BYTES: usize = 64;
+/// About what the keeper spends on a name besides its text.
+const OVERHEAD_BYTES: u64 = 256;
 
 #[derive(Debug)]
 struct Entry {
@@ -25,6 +28,7 @@ pub(super) struct Names {
     entries: BTreeMap<Arc<str>, Entry>,
     expiries: BTreeSet<(Millis, Arc<str>)>,
     by_object: BTreeSet<(ObjectId, Arc<str>)>,
+    bytes: u64,
 }
 
 impl Names {
@@ -42,6 +46,10 @@ impl Names {
     }
 }
 
+fn cost_bytes(name: &str) -> u64 {
+    name.len() as u64 + OVERHEAD_BYTES
+}
+
 impl<H: Host> Keeper<'_, H> {
     pub(super) fn set_name(
         &mut self,
@@ -50,11 +58,21 @@ impl<H: Host> Keeper<'_, H> {
         ttl_ms: Option<u64>,
     ) -> Result<(), Refusal> {
         check_name(name).map_err(|error| Refusal::Protocol(error.to_string()))?;
-        if self.names.len() >= MAX_NAMES && self.names.lookup(name).is_none() {
+        let (is_new, bytes) = (self.names.lookup(name).is_none(), cost_bytes(name));
+        if is_new && self.names.len() >= MAX_NAMES {
             return Err(Refusal::Full(format!("the store has its limit of {MAX_NAMES} names")));
+        }
+        if is_new && self.names.bytes + bytes > self.bounds.name_bytes {
+            return Err(Refusal::Full(format!(
+                "the tenant's {} names take all of the {} that its limit allows for names. \
+                 Delete some, or raise the limit.",
+                self.names.len(),
+                Size(self.bounds.name_bytes)
+            )));
         }
         self.hold(object)?;
         self.delete_name(name);
+        self.names.bytes += bytes;
         let name = Arc::<str>::from(name);
         let expires_at = ttl_ms.map(|ttl_ms| self.now.saturating_add(ttl_ms));
         self.names.expiries.extend(expires_at.map(|time| (time, name.clone())));
@@ -65,6 +83,7 @@ impl<H: Host> Keeper<'_, H> {
 
     pub(super) fn delete_name(&mut self, name: &str) -> bool {
         let Some((name, entry)) = self.names.entries.remove_entry(name) else { return false };
+        self.names.bytes -= cost_bytes(&name);
         self.names.by_object.remove(&(entry.object, name.clone()));
         if let Some(time) = entry.expires_at {
             self.names.expiries.remove(&(time, name));

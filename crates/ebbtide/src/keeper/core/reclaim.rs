@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::runs::size;
 use super::{Host, Keeper, Millis};
 use crate::format::PAGED_FROM_BYTES;
+use crate::protocol::Payer;
 use crate::table::{GROUP_SLOTS, MemberId, ObjectId, Phase, Slot, State};
 
 /// How long a producer has to reuse a block, when nobody else wants the space.
@@ -25,7 +26,7 @@ pub(super) type Agenda = VecDeque<(Millis, ObjectId)>;
 /// Freed ranges, gathered so that neighbours enter the extent map as one.
 #[derive(Default)]
 struct Freed {
-    ranges: Vec<(Range<u64>, Millis)>,
+    ranges: Vec<(Range<u64>, Millis, Payer)>,
     ended_a_scope: bool,
 }
 
@@ -51,6 +52,8 @@ impl<'t, H: Host> Keeper<'t, H> {
         slot.void_ticket_unless_open(|scope| self.scope_in(scope));
         let (state, is_held) = (slot.state(), slot.is_held());
         let has_slack = is_held && self.slack(index, slot, state).is_some();
+        // Generations that change at every look could otherwise make an agenda grow without end.
+        let max_entries = 2 * self.ledger.capacity() as usize;
         let Some(block) = self.ledger.get_mut(index) else { return };
         let id = ObjectId::new(index, state.generation());
         if is_held {
@@ -58,11 +61,14 @@ impl<'t, H: Host> Keeper<'t, H> {
             if block.seen.0 != id.generation() {
                 block.seen = (id.generation(), self.now);
             }
-            if has_slack && block.oversized != id.generation() {
+            if has_slack && block.oversized != id.generation() && self.oversized.len() < max_entries
+            {
                 block.oversized = id.generation();
                 self.oversized.push_back((self.now, id));
             }
-        } else if (block.orphaned || state.is_adopted()) && state.phase() != Phase::Granted {
+        } else if (block.orphaned || state.is_adopted()) && state.phase() != Phase::Granted
+            || self.idle.len() >= max_entries
+        {
             let used_at = block.idle.map_or(self.now, |(_, since)| since);
             self.take_back(id, used_at, freed);
         } else if block.idle.is_none_or(|(generation, _)| generation != id.generation()) {
@@ -108,9 +114,9 @@ impl<'t, H: Host> Keeper<'t, H> {
         freed.ended_a_scope |= block.bytes == 0;
         for range in [Some(block.range()), self.margins.remove(&id.slot())].into_iter().flatten() {
             if state.is_unbacked() {
-                self.space.abandon(range, &mut self.to_punch);
+                self.space.abandon(range, block.payer, &mut self.to_punch);
             } else {
-                freed.ranges.push((range, used_at));
+                freed.ranges.push((range, used_at, block.payer));
             }
         }
     }
@@ -121,14 +127,17 @@ impl<'t, H: Host> Keeper<'t, H> {
             let ticketed = self.granted_slots().filter(|(_, slot)| slot.has_ticket());
             ticketed.for_each(|(index, _)| self.table.mark_dirty(index));
         }
-        freed.ranges.sort_unstable_by_key(|(range, _)| range.start);
-        freed.ranges.dedup_by(|(next, next_time), (last, last_time)| {
-            let continues = last.end == next.start && last_time == next_time;
+        freed.ranges.sort_unstable_by_key(|(range, ..)| range.start);
+        freed.ranges.dedup_by(|(next, next_time, next_payer), (last, last_time, last_payer)| {
+            let continues =
+                (last.end, last_time, last_payer) == (next.start, next_time, next_payer);
             last.end = if continues { next.end } else { last.end };
             continues
         });
         let any = !freed.ranges.is_empty();
-        freed.ranges.into_iter().for_each(|(range, used_at)| self.space.give_back(range, used_at));
+        for (range, used_at, payer) in freed.ranges {
+            self.space.give_back(range, used_at, payer);
+        }
         any
     }
 
@@ -149,7 +158,7 @@ impl<'t, H: Host> Keeper<'t, H> {
                 && let Some(block) = self.ledger.get_mut(id.slot())
             {
                 block.bytes -= size(&slack);
-                self.space.give_back(slack, since);
+                self.space.give_back(slack, since, block.payer);
             }
         }
     }
@@ -158,8 +167,8 @@ impl<'t, H: Host> Keeper<'t, H> {
     pub(super) fn release_margins(&mut self) {
         self.margins.retain(|index, margin| {
             let is_pending = self.table.slot(*index).is_some_and(|slot| slot.state().is_unbacked());
-            if !is_pending {
-                self.space.give_back(margin.clone(), self.now);
+            if !is_pending && let Some(block) = self.ledger.get(*index) {
+                self.space.give_back(margin.clone(), self.now, block.payer);
             }
             is_pending
         });

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Host, Keeper};
 use crate::protocol::{Holder, Inventory, InventoryPage, ListedMember, ListedObject, Stats};
-use crate::table::{GROUP_SLOTS, MemberId, ObjectId};
+use crate::table::{MemberId, ObjectId};
 
 const HOLDERS_NAMED: usize = 3;
 /// Slots in a page of the inventory: a few milliseconds' work.
@@ -40,6 +40,7 @@ impl<H: Host> Keeper<'_, H> {
         };
         Stats {
             limit_bytes: self.limit_bytes.unwrap_or_else(could_grow_to),
+            reserve_bytes: self.tenancy.as_ref().map_or(0, |tenancy| tenancy.reserve_bytes),
             backed_bytes,
             live_bytes,
             slack_bytes: kept_bytes - live_bytes - warm_bytes,
@@ -62,7 +63,7 @@ impl<H: Host> Keeper<'_, H> {
         let listed = |member| ListedMember { pid: self.table.pid(member), ..Default::default() };
         let mut members: BTreeMap<_, _> =
             self.table.members().map(|member| (member.index(), listed(member))).collect();
-        let reach = self.ledger.group_count() as u32 * GROUP_SLOTS;
+        let reach = self.ledger.reach();
         let end = from_slot.saturating_add(INVENTORY_SLOTS).min(reach);
         let mut held = Vec::new();
         for index in from_slot..end {

@@ -41,12 +41,21 @@ pub(super) struct Retention {
 
 impl Retention {
     pub(super) fn new(retain: Retain) -> Self {
-        let (base_ms, learns) = match retain {
+        let (ghosts, lessons) = Default::default();
+        let mut retention = Self { base_ms: 0, learns: false, ghosts, lessons };
+        retention.set(retain);
+        retention
+    }
+
+    pub(super) fn set(&mut self, retain: Retain) {
+        (self.base_ms, self.learns) = match retain {
             Retain::Adaptive => (BASE_MS, true),
             Retain::For(duration) => (millis(duration), false),
             Retain::Forever => (Millis::MAX, false),
         };
-        Self { base_ms, learns, ghosts: VecDeque::new(), lessons: VecDeque::new() }
+        if !self.learns {
+            self.forget();
+        }
     }
 
     /// How long all freed memory is kept.

@@ -17,6 +17,8 @@ const RECHECK_MS: Range<Millis> = 500..30_000;
 pub(crate) struct Punch {
     pub arena: Vec<Range<u64>>,
     pub table: Vec<Range<u64>>,
+    /// Set by the host.
+    pub has_failed: bool,
     slots: Vec<Range<u32>>,
 }
 
@@ -125,7 +127,12 @@ impl<H: Host> Keeper<'_, H> {
     pub(crate) fn punched(&mut self, now: Millis, punch: Punch) {
         self.now = now;
         self.punches_running -= 1;
-        punch.arena.into_iter().for_each(|pages| self.space.punched(pages));
+        for pages in punch.arena {
+            if !punch.has_failed {
+                self.note_punched(&pages);
+            }
+            self.space.punched(pages);
+        }
         punch.slots.into_iter().for_each(|slots| self.ledger.punched(slots));
         self.serve_waiters();
     }

@@ -8,7 +8,9 @@ use super::Millis;
 use super::ages::Ages;
 use super::retention::Retention;
 use super::runs::{Runs, inner, outer, overlap, size};
+use super::warm::Warm;
 use crate::Retain;
+use crate::protocol::Payer;
 
 /// How many of the newest warm pieces to try before settling for any that fits.
 const NEWEST_TRIED: usize = 32;
@@ -19,7 +21,8 @@ pub(super) struct Space {
     page_bytes: u64,
     /// Warm or cold.
     free: Runs,
-    warm: Runs,
+    warm: Warm,
+    cold: Runs,
     /// Covers `warm`, but for expired scraps of pages that something else is using.
     ages: Ages,
     /// Pages that count as backed, but whose writer gave up. Whoever gets a part must back them.
@@ -32,13 +35,15 @@ pub(super) struct Space {
 
 impl Space {
     pub(super) fn new(arena_bytes: u64, page_bytes: u64, retain: Retain) -> Self {
-        let mut free = Runs::default();
+        let (mut free, mut cold) = (Runs::default(), Runs::default());
         free.insert(0..arena_bytes);
+        cold.insert(0..arena_bytes);
         Self {
             arena_bytes,
             page_bytes,
             free,
-            warm: Runs::default(),
+            warm: Warm::default(),
+            cold,
             ages: Ages::default(),
             doubtful: Runs::default(),
             repeated: Runs::default(),
@@ -61,7 +66,7 @@ impl Space {
 
     /// What is backed, or promised to a writer that will back it.
     pub(super) fn committed_bytes(&self) -> u64 {
-        self.arena_bytes - (self.free.bytes() - self.warm.bytes()) - self.repeated.bytes()
+        self.arena_bytes - self.cold.bytes() - self.repeated.bytes()
     }
 
     pub(super) fn returning_bytes(&self) -> u64 {
@@ -74,45 +79,50 @@ impl Space {
     }
 
     pub(super) fn warm_page_bytes(&self) -> u64 {
-        self.warm.iter().map(|run| size(&inner(&run, self.page_bytes))).sum()
+        self.warm.all().iter().map(|run| size(&inner(&run, self.page_bytes))).sum()
     }
 
     /// A start for `bytes` that is all warm, and as recently used as can be found.
-    pub(super) fn find_warm(&self, bytes: u64, alignment: u64) -> Option<u64> {
+    pub(super) fn find_warm(&self, bytes: u64, alignment: u64, payer: Payer) -> Option<u64> {
+        let own = self.warm.of(payer)?;
         let mut newest = self.ages.starts_newest_first().take(NEWEST_TRIED);
         newest
-            .find_map(|start| place_near(start, &self.warm.containing(start)?, bytes, alignment))
-            .or_else(|| self.warm.best_fit(bytes, alignment))
+            .find_map(|start| place_near(start, &own.containing(start)?, bytes, alignment))
+            .or_else(|| own.best_fit(bytes, alignment))
     }
 
     /// A start for `bytes`, on top of the largest warm run if there is room around it.
-    pub(super) fn find_free(&self, bytes: u64, alignment: u64) -> Option<u64> {
-        let over_warm = self.warm.largest().and_then(|warm| {
+    pub(super) fn find_free(&self, bytes: u64, alignment: u64, payer: Payer) -> Option<u64> {
+        let over_warm = self.warm.of(payer).and_then(Runs::largest).and_then(|warm| {
             place_near(warm.start, &self.free.containing(warm.start)?, bytes, alignment)
         });
         // A start inside a cold page would leave the rest of that page unaccounted for.
         let is_sound = |start: &u64| {
-            start.is_multiple_of(self.page_bytes) || self.warm.containing(*start).is_some()
+            start.is_multiple_of(self.page_bytes) || self.warm.all().containing(*start).is_some()
         };
-        over_warm.filter(is_sound).or_else(|| self.free.best_fit(bytes, alignment))
+        let is_own = |start: &u64| !self.warm.is_foreign(&(*start..start + bytes), payer);
+        (over_warm.filter(is_sound).filter(is_own))
+            .or_else(|| self.free.best_fit(bytes, alignment).filter(is_own))
+            .or_else(|| self.cold.best_fit(bytes, alignment))
     }
 
     /// Where a free `range` would end if it were stretched over free memory to a whole `unit`.
-    pub(super) fn stretched_end(&self, range: &Range<u64>, unit: u64) -> u64 {
+    pub(super) fn stretched_end(&self, range: &Range<u64>, unit: u64, payer: Payer) -> u64 {
         let end = range.end.next_multiple_of(unit);
         let is_free = self.free.containing(range.start).is_some_and(|run| end <= run.end);
-        if is_free { end } else { range.end }
+        if is_free && !self.warm.is_foreign(&(range.end..end), payer) { end } else { range.end }
     }
 
     /// The pages that taking a free `range` would commit.
     pub(super) fn cold_pages(&self, range: &Range<u64>) -> Vec<Range<u64>> {
-        self.warm.gaps(range).iter().map(|gap| outer(gap, self.page_bytes)).collect()
+        self.warm.all().gaps(range).iter().map(|gap| outer(gap, self.page_bytes)).collect()
     }
 
     /// Takes a free `range` that splits no cold page, and returns the pages to back, in order.
     pub(super) fn take(&mut self, now: Millis, range: &Range<u64>) -> Vec<Range<u64>> {
         let mut cold = self.cold_pages(range);
         self.free.remove(range);
+        self.cold.remove(range);
         self.warm.remove(range);
         for (bytes, used_at) in self.ages.remove(range) {
             self.retention.note_reused(now, bytes, used_at);
@@ -123,14 +133,19 @@ impl Space {
         cold
     }
 
-    pub(super) fn give_back(&mut self, range: Range<u64>, used_at: Millis) {
+    pub(super) fn give_back(&mut self, range: Range<u64>, used_at: Millis, payer: Payer) {
         self.free.insert(range.clone());
-        self.warm.insert(range.clone());
+        self.warm.insert(range.clone(), payer);
         self.ages.insert(range, used_at);
     }
 
     /// Frees a `range` that its writer may or may not have backed.
-    pub(super) fn abandon(&mut self, range: Range<u64>, punches: &mut Vec<Range<u64>>) {
+    pub(super) fn abandon(
+        &mut self,
+        range: Range<u64>,
+        payer: Payer,
+        punches: &mut Vec<Range<u64>>,
+    ) {
         if range.is_empty() {
             return;
         }
@@ -139,7 +154,7 @@ impl Space {
         self.doubtful.remove(&pages);
         self.doubtful.insert(pages);
         self.free.insert(range.clone());
-        self.warm.insert(range.clone());
+        self.warm.insert(range.clone(), payer);
         self.discard(&range, punches);
     }
 
@@ -171,6 +186,10 @@ impl Space {
         }
     }
 
+    pub(super) fn set_retain(&mut self, retain: Retain) {
+        self.retention.set(retain);
+    }
+
     pub(super) fn forget_demand(&mut self) {
         self.retention.forget();
     }
@@ -178,7 +197,7 @@ impl Space {
     /// Sets aside every wholly warm page that the warm `range` touches, and returns their size.
     fn discard(&mut self, range: &Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
         self.ages.remove(range);
-        let Some(run) = self.warm.containing(range.start) else { return 0 };
+        let Some(run) = self.warm.all().containing(range.start) else { return 0 };
         let pages = overlap(&outer(range, self.page_bytes), &inner(&run, self.page_bytes));
         if pages.is_empty() {
             return 0;
@@ -190,9 +209,8 @@ impl Space {
 
     /// Sets aside the cold memory below `end`, to punch again what the kernel did not let go of.
     pub(super) fn fence_cold(&mut self, end: u64, punches: &mut Vec<Range<u64>>) {
-        let free =
-            self.free.iter().map(|run| overlap(&run, &(0..end))).filter(|run| !run.is_empty());
-        for pages in free.flat_map(|run| self.warm.gaps(&run)).collect::<Vec<_>>() {
+        for pages in self.cold.parts(&(0..end)).collect::<Vec<_>>() {
+            self.cold.remove(&pages);
             self.repeated.insert(pages.clone());
             self.fence(pages, punches);
         }
@@ -210,6 +228,7 @@ impl Space {
     pub(super) fn punched(&mut self, pages: Range<u64>) {
         self.returning_bytes -= size(&pages);
         self.repeated.remove(&pages);
+        self.cold.insert(pages.clone());
         self.free.insert(pages);
     }
 }

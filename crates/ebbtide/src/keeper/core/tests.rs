@@ -8,3 +8,4 @@ mod report;
 mod retention;
 mod sim;
 mod steps;
+mod tenants;

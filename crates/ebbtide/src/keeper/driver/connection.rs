@@ -4,7 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::host::Files;
 use crate::keeper::core::Millis;
-use crate::protocol::{GREETING, Inbox, Nonce, Refusal, Reply, Request, Secret, Side, encode};
+use crate::protocol::{
+    GREETING, Inbox, Nonce, Refusal, Reply, Request, Secret, Side, Welcome, encode,
+};
 use crate::sys::{self, socket};
 
 const HANDSHAKE_MS: Millis = 30_000;
@@ -13,6 +15,8 @@ const HANDSHAKE_MS: Millis = 30_000;
 pub(super) struct Door<'a> {
     pub files: &'a Files,
     pub secret: Option<Secret>,
+    /// A tenant's users. Without any, the store is its owner's.
+    pub users: Vec<u32>,
 }
 
 /// The connection is to be closed. The client has been told why, if it is listening.
@@ -22,7 +26,7 @@ pub(super) struct Closed;
 enum Stage {
     New,
     Challenged(Nonce),
-    /// The right user, without the secret.
+    /// The right user without the secret, or one who runs the store and is not of its tenant.
     Observer,
     Member,
 }
@@ -31,6 +35,7 @@ pub(super) struct Connection {
     socket: OwnedFd,
     inbox: Inbox,
     stage: Stage,
+    may_join: bool,
     awaits_reply: bool,
     heard_at: Millis,
 }
@@ -40,16 +45,21 @@ impl Door<'_> {
         // Sent before anything is read, so that a client of any version learns ours.
         socket::send(socket.as_fd(), &GREETING, &[]).ok()?;
         let peer = socket::peer_uid(socket.as_fd()).ok()?;
-        let inbox = Inbox::default();
-        let connection =
-            Connection { socket, inbox, stage: Stage::New, awaits_reply: false, heard_at: now };
         let owner = rustix::process::geteuid().as_raw();
-        if peer == owner || (peer == 0 && self.secret.is_none()) {
+        let is_in_charge = peer == owner || (peer == 0 && self.secret.is_none());
+        let may_join = self.users.contains(&peer) || (self.users.is_empty() && is_in_charge);
+        let (inbox, stage) = (Inbox::default(), Stage::New);
+        let connection =
+            Connection { socket, inbox, stage, may_join, awaits_reply: false, heard_at: now };
+        if may_join || is_in_charge {
             return Some(connection);
         }
-        connection.refuse(Refusal::AccessDenied(format!(
-            "the store belongs to user {owner}, and this process runs as user {peer}"
-        )));
+        connection.refuse(Refusal::AccessDenied(match self.users.is_empty() {
+            true => {
+                format!("the store belongs to user {owner}, and this process runs as user {peer}")
+            }
+            false => format!("user {peer} is not among the uids of this tenant"),
+        }));
         None
     }
 }
@@ -58,6 +68,16 @@ impl Connection {
     /// `None` while closing it would lose a reply.
     pub(super) fn idle_since(&self) -> Option<Millis> {
         (!self.awaits_reply).then_some(self.heard_at)
+    }
+
+    /// Returns the socket if our descriptors may still be waiting in it. The kernel counts those
+    /// against a limit that all tenants share, even after we close our end.
+    pub(super) fn close(self) -> Option<OwnedFd> {
+        let lingers = self.stage == Stage::Member && socket::has_unread(self.socket.as_fd());
+        lingers.then(|| {
+            let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Both);
+            self.socket
+        })
     }
 
     pub(super) fn has_stalled(&self, now: Millis) -> bool {
@@ -90,16 +110,19 @@ impl Connection {
                 let is_proven = |secret: Secret| {
                     proof.is_some_and(|p| secret.verify(Side::Member, &challenge, &p))
                 };
-                let is_member = door.secret.is_none_or(is_proven);
+                let is_member = self.may_join && door.secret.is_none_or(is_proven);
                 self.stage = if is_member { Stage::Member } else { Stage::Observer };
                 let files = [door.files.arena.as_fd(), door.files.table.as_fd()];
                 self.send(
-                    &Reply::Welcome(door.files.welcome),
+                    &Reply::Welcome(Welcome { is_member, ..door.files.welcome }),
                     if is_member { &files } else { &[] },
                 )?;
             }
             (Stage::Observer, _) => {
-                let why = "without its job's secret, a private store gives statistics only";
+                let why = match door.secret {
+                    Some(_) => "without its job's secret, a private store gives statistics only",
+                    None => "a user who is not among a tenant's uids gets statistics only",
+                };
                 return Err(self.refuse(Refusal::AccessDenied(why.into())));
             }
             _ => return Err(self.refuse(Refusal::Protocol("finish the handshake first".into()))),

@@ -1,10 +1,10 @@
 //! A store's files, and the real kernel behind the core's `Host`.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
 use ebbtide_memory::Gauge;
-use rustix::event::EventfdFlags;
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::Context;
@@ -12,7 +12,7 @@ use crate::keeper::Config;
 use crate::keeper::core::{Host, Punch};
 use crate::protocol::Welcome;
 use crate::sys::process::ProcessId;
-use crate::sys::{self, HUGE_PAGE_BYTES, SharedWords};
+use crate::sys::{self, Bell, HUGE_PAGE_BYTES, SharedWords};
 use crate::table::{MAX_SLOTS, MemberId, Table};
 use crate::units::GIB;
 use crate::{Error, Result, Size};
@@ -56,7 +56,7 @@ impl Files {
             sys::create_memfd("ebbtide-table", table_bytes(slots)).context("create the table")?;
         let words = SharedWords::map(table.as_fd(), table_bytes(slots)).context("map the table")?;
         let store_id = u64::from_le_bytes(sys::random().context("get random bytes")?);
-        let welcome = Welcome { store_id, arena_bytes, slots };
+        let welcome = Welcome { store_id, arena_bytes, slots, is_member: true };
         Ok(Self { arena: arena.into(), table: table.into(), words: words.into(), welcome })
     }
 
@@ -71,26 +71,27 @@ pub(super) struct Linux {
     gauge: Gauge,
     to_punch: mpsc::Sender<Punch>,
     punched: mpsc::Receiver<Punch>,
-    punch_signal: Arc<OwnedFd>,
+    punch_signal: Bell,
 }
 
 impl Linux {
     /// Punching has its own thread, because a writer can hold the file's lock for half a second.
     pub(super) fn new(files: &Files) -> Result<Self> {
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let punch_signal = Arc::new(rustix::event::eventfd(0, flags).context("create an eventfd")?);
+        let punch_signal = Bell::new().context("create an eventfd")?;
         let (to_punch, orders) = mpsc::channel::<Punch>();
         let (report, punched) = mpsc::channel();
         let (arena, table, signal) =
             (files.arena.clone(), files.table.clone(), punch_signal.clone());
         let puncher = move || {
-            for punch in orders {
+            for mut punch in orders {
                 for (file, holes) in [(&arena, &punch.arena), (&table, &punch.table)] {
                     // A failure leaves the pages backed, which the core's audit finds and retries.
-                    holes.iter().for_each(|hole| _ = sys::punch(file, hole));
+                    for hole in holes {
+                        punch.has_failed |= sys::punch(file, hole).is_err();
+                    }
                 }
                 let _ = report.send(punch);
-                let _ = rustix::io::write(&signal, &1u64.to_ne_bytes());
+                signal.ring();
             }
         };
         std::thread::Builder::new()
@@ -108,7 +109,7 @@ impl Linux {
     }
 
     pub(super) fn finished_punches(&self) -> Vec<Punch> {
-        let _ = rustix::io::read(&self.punch_signal, &mut [0; 8]);
+        self.punch_signal.silence();
         self.punched.try_iter().collect()
     }
 }
@@ -132,6 +133,10 @@ impl Host for Linux {
 
     fn table_backed_bytes(&self) -> u64 {
         sys::backed_bytes(&self.table).unwrap_or(0)
+    }
+
+    fn has_pages_in(&self, range: &Range<u64>) -> bool {
+        sys::has_data(&self.arena, range)
     }
 
     fn headroom_bytes(&self) -> u64 {

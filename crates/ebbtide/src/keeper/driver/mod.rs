@@ -1,9 +1,12 @@
 //! The keeper's system calls: one thread that polls sockets and feeds the core.
 
 mod connection;
+mod endpoint;
 mod host;
+mod node;
 mod private;
 mod server;
+mod tenant;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,27 +14,30 @@ use std::time::{Duration, Instant};
 
 use connection::{Connection, Door};
 use host::{Files, Linux};
+pub use node::{Node, Plan, TenantPlan};
 pub use private::become_private_keeper;
 pub(crate) use private::{ORDERS_VARIABLE, Orders};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::process::Resource;
 pub use server::Server;
+use tenant::Lease;
 
 use super::Config;
 use super::core::{ClientId, Keeper, Millis};
-use crate::Result;
 use crate::error::Context;
 use crate::protocol::Secret;
 use crate::sys::process::ProcessId;
 use crate::sys::{self, futex};
 use crate::table::{KEEPER_WORD, MAX_MEMBERS};
 use crate::units::millis;
+use crate::{Error, Result};
 
 const LISTENER: u64 = 0;
 const PUNCHER: u64 = 1;
 const STOP: u64 = 2;
-const FIRST_CLIENT: ClientId = 3;
+const BELL: u64 = 3;
+const FIRST_CLIENT: ClientId = 4;
 
 /// Beyond this, idle connections are closed. Their members stay, and dial again when they must.
 const MAX_CONNECTIONS: usize = 4 * MAX_MEMBERS;
@@ -44,6 +50,8 @@ enum Lifetime<'a> {
     Until(BorrowedFd<'a>),
     /// Until nobody is connected and the job's root, if it has one, has exited.
     Job(Option<ProcessId>),
+    /// Until the lease ends, or the tenant trespasses.
+    Tenant(&'a Lease),
 }
 
 struct Driver<'a> {
@@ -52,6 +60,8 @@ struct Driver<'a> {
     epoll: OwnedFd,
     listener: BorrowedFd<'a>,
     connections: BTreeMap<ClientId, Connection>,
+    /// Closed, but still counted until the other end has read or closed too.
+    lingering: Vec<OwnedFd>,
     max_connections: usize,
     next_client: ClientId,
     started: Instant,
@@ -64,13 +74,26 @@ fn keep(
     secret: Option<Secret>,
     lifetime: Lifetime<'_>,
 ) -> Result<()> {
-    let files = Files::create(config)?;
+    keep_in(Files::create(config)?, listener, config, secret, lifetime)
+}
+
+fn keep_in(
+    files: Files,
+    listener: BorrowedFd<'_>,
+    config: Config,
+    secret: Option<Secret>,
+    lifetime: Lifetime<'_>,
+) -> Result<()> {
     let _death_mark =
         futex::mark_at_death(files.words.clone(), KEEPER_WORD).context("start a thread")?;
     let host = Linux::new(&files)?;
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll instance")?;
-    let stop = if let Lifetime::Until(stop) = lifetime { Some((stop, STOP)) } else { None };
-    for (fd, key) in [(listener, LISTENER), (host.punch_signal(), PUNCHER)].into_iter().chain(stop)
+    let news = match lifetime {
+        Lifetime::Until(stop) => Some((stop, STOP)),
+        Lifetime::Tenant(lease) => Some((lease.bell.as_fd(), BELL)),
+        Lifetime::Job(_) => None,
+    };
+    for (fd, key) in [(listener, LISTENER), (host.punch_signal(), PUNCHER)].into_iter().chain(news)
     {
         watch(&epoll, fd, key).context("watch a descriptor")?;
     }
@@ -82,27 +105,35 @@ fn keep(
             files.welcome.arena_bytes,
             sys::page_bytes(),
         ),
-        door: Door { files: &files, secret },
+        door: Door { files: &files, secret, users: Vec::new() },
         epoll,
         listener,
         connections: BTreeMap::new(),
-        max_connections: connection_limit(),
+        lingering: Vec::new(),
+        max_connections: connection_limit(1, 1),
         next_client: FIRST_CLIENT,
         started: Instant::now(),
     };
-    driver.run(lifetime)
+    let Lifetime::Tenant(lease) = lifetime else { return driver.run(lifetime) };
+    driver.started = lease.started;
+    driver.keeper.become_tenant(&lease.name, lease.open_share());
+    let outcome = if driver.read_lease(lease) { driver.run(lifetime) } else { Ok(()) };
+    driver.keeper.wind_up();
+    outcome
 }
 
 fn watch(epoll: &OwnedFd, fd: BorrowedFd<'_>, key: u64) -> Result<(), Errno> {
     epoll::add(epoll, fd, epoll::EventData::new_u64(key), epoll::EventFlags::IN)
 }
 
-fn connection_limit() -> usize {
+/// For each of this many stores, if a connection counts as `descriptors_each`.
+fn connection_limit(stores: u64, descriptors_each: u64) -> usize {
     let mut limit = rustix::process::getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, limit);
     let descriptors = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    descriptors.saturating_sub(SPARE_DESCRIPTORS).clamp(4, MAX_CONNECTIONS as u64) as usize
+    let connections = (descriptors / stores).saturating_sub(SPARE_DESCRIPTORS) / descriptors_each;
+    connections.clamp(4, MAX_CONNECTIONS as u64) as usize
 }
 
 impl Driver<'_> {
@@ -120,24 +151,45 @@ impl Driver<'_> {
                 Err(error) => return Err(error).context("wait for requests"),
             }
             let had_clients = !self.connections.is_empty();
+            let mut was_rung = false;
             for event in events.drain(..) {
                 match event.data.u64() {
                     STOP => return Ok(()),
+                    BELL => was_rung = true,
                     LISTENER => self.accept(),
                     PUNCHER => self.finish_punches(),
                     client => self.read(client),
                 }
                 self.send_replies();
             }
-            let is_due = self.now() >= self.keeper.next_tick();
+            if let Lifetime::Tenant(lease) = lifetime
+                && was_rung
+                && !self.read_lease(lease)
+            {
+                return Ok(());
+            }
+            let is_due = was_rung || self.now() >= self.keeper.next_tick();
             if is_due {
                 self.keeper.tick(self.now());
                 self.send_replies();
+            }
+            if let Some(why) = self.keeper.trespass.take() {
+                return Err(Error::AccessDenied(why));
             }
             if (is_due || had_clients) && self.is_over(lifetime) {
                 return Ok(());
             }
         }
+    }
+
+    /// Takes on the tenant's current terms, and returns whether it still has any.
+    fn read_lease(&mut self, lease: &Lease) -> bool {
+        lease.bell.silence();
+        let Some(terms) = lease.terms() else { return false };
+        self.keeper.set_terms(terms.quota, terms.retain);
+        (self.door.users, self.max_connections) = (terms.users, terms.max_connections);
+        while self.connections.len() > self.max_connections && self.close_longest_idle() {}
+        true
     }
 
     fn is_over(&mut self, lifetime: Lifetime<'_>) -> bool {
@@ -156,16 +208,25 @@ impl Driver<'_> {
         let Ok(socket) = rustix::net::accept_with(self.listener, sys::socket::FLAGS) else {
             return;
         };
-        if self.connections.len() >= self.max_connections {
-            let idle = self.connections.iter().filter_map(|(id, c)| Some((c.idle_since()?, *id)));
-            let Some((_, longest_idle)) = idle.min() else { return };
-            self.close(longest_idle);
+        let is_full = |driver: &Self| {
+            driver.connections.len() + driver.lingering.len() >= driver.max_connections
+        };
+        if is_full(self) {
+            self.lingering.retain(|socket| sys::socket::has_unread(socket.as_fd()));
+        }
+        if is_full(self) && (!self.close_longest_idle() || is_full(self)) {
+            return;
         }
         let client = self.next_client;
         self.next_client += 1;
         if watch(&self.epoll, socket.as_fd(), client).is_ok() {
             self.connections.extend(self.door.admit(socket, self.now()).map(|c| (client, c)));
         }
+    }
+
+    fn close_longest_idle(&mut self) -> bool {
+        let idle = self.connections.iter().filter_map(|(id, c)| Some((c.idle_since()?, *id)));
+        idle.min().map(|(_, client)| self.close(client)).is_some()
     }
 
     fn read(&mut self, client: ClientId) {
@@ -192,7 +253,10 @@ impl Driver<'_> {
     }
 
     fn close(&mut self, client: ClientId) {
-        self.connections.remove(&client);
+        if let Some(socket) = self.connections.remove(&client).and_then(Connection::close) {
+            let _ = epoll::delete(&self.epoll, &socket);
+            self.lingering.push(socket);
+        }
         self.keeper.disconnected(client);
     }
 }

@@ -7,7 +7,7 @@ use rangemap::RangeSet;
 use super::sim::{ARENA_BYTES, PAGE, SLOTS, Sim, blank_table};
 use crate::keeper::Config;
 use crate::keeper::core::Millis;
-use crate::protocol::{Allocation, Reply, Request, Room};
+use crate::protocol::{Allocation, Payer, Reply, Request, Room};
 use crate::sys::process::ProcessId;
 use crate::table::{MAX_GENERATION, ObjectId, Shared, Table};
 use crate::units::MIB;
@@ -56,7 +56,15 @@ fn allocation() -> impl Strategy<Value = Allocation> {
     (short(), bytes, short(), short(), number(), number(), any::<bool>()).prop_map(
         |(member, block_bytes, count, wait_ms, arena_backed_bytes, free_bytes, huge_pages)| {
             let room = Room { arena_backed_bytes, free_bytes };
-            Allocation { member, block_bytes, count, wait_ms, room, huge_pages }
+            Allocation {
+                member,
+                block_bytes,
+                count,
+                wait_ms,
+                room,
+                huge_pages,
+                payer: Payer(u32::from(count % 3)),
+            }
         },
     )
 }

@@ -121,6 +121,7 @@ impl Model {
         let backed_bytes = kernel.arena_backed_bytes() + kernel.table_backed_bytes();
         assert!(sim.keeper.limit_bytes.is_none_or(|limit| backed_bytes <= limit));
         assert!(kernel.arena_backed_bytes() <= kernel.capacity_bytes);
+        assert_eq!(sim.keeper.trespass, None);
     }
 
     /// P4: one look at the table frees all that has ended.

@@ -9,7 +9,7 @@ use rangemap::RangeSet;
 use crate::keeper::Config;
 use crate::keeper::core::runs::size;
 use crate::keeper::core::{ClientId, Host, Keeper, Millis, Punch};
-use crate::protocol::{Allocation, Grant, Reply, Request, Room, Shortage, Stats};
+use crate::protocol::{Allocation, Grant, Payer, Reply, Request, Room, Shortage, Stats};
 use crate::sys::process::ProcessId;
 use crate::table::{GROUP_SLOTS, Hold, MemberId, ObjectId, Shared, Slot, Table, Word};
 use crate::units::GIB;
@@ -25,6 +25,8 @@ pub(super) struct Kernel<'t> {
     pub backed: RangeSet<u64>,
     /// Pages that a punch does not free.
     pub pinned: RangeSet<u64>,
+    /// Allocated and never touched, which a search for pages does not find.
+    pub hidden_bytes: u64,
     pub punches: VecDeque<Punch>,
     pub present: BTreeSet<MemberId>,
     pub running: BTreeSet<u32>,
@@ -47,13 +49,17 @@ impl Host for Kernel<'_> {
     }
 
     fn arena_backed_bytes(&self) -> u64 {
-        self.backed.iter().map(size).sum()
+        self.backed.iter().map(size).sum::<u64>() + self.hidden_bytes
     }
 
     /// A group's first slot is granted first, and keeps its generation until it is punched.
     fn table_backed_bytes(&self) -> u64 {
         let firsts = (0..SLOTS).step_by(GROUP_SLOTS as usize).filter_map(|i| self.table.slot(i));
         HEADER_BYTES + PAGE * firsts.filter(|slot| slot.state().generation() != 0).count() as u64
+    }
+
+    fn has_pages_in(&self, range: &Range<u64>) -> bool {
+        self.backed.overlaps(range)
     }
 
     fn headroom_bytes(&self) -> u64 {
@@ -86,6 +92,8 @@ pub(super) struct Sim<'t> {
     pub table: Table<'t>,
     pub now: Millis,
     pub huge_pages: bool,
+    /// Members take turns to be in each of this many.
+    pub cgroups: u16,
     /// Every hole punched in the arena so far.
     pub holes: Vec<Range<u64>>,
     last_client: ClientId,
@@ -108,6 +116,7 @@ impl<'t> Sim<'t> {
             table,
             backed: RangeSet::new(),
             pinned: RangeSet::new(),
+            hidden_bytes: 0,
             punches: VecDeque::new(),
             present: BTreeSet::new(),
             running: BTreeSet::new(),
@@ -115,7 +124,16 @@ impl<'t> Sim<'t> {
             headroom_reads: Cell::new(0),
         };
         let keeper = Keeper::new(kernel, table, config, ARENA_BYTES, PAGE);
-        Self { keeper, words, table, now: 0, huge_pages: false, holes: Vec::new(), last_client: 0 }
+        Self {
+            keeper,
+            words,
+            table,
+            now: 0,
+            huge_pages: false,
+            cgroups: 1,
+            holes: Vec::new(),
+            last_client: 0,
+        }
     }
 
     pub(super) fn kernel(&mut self) -> &mut Kernel<'t> {
@@ -210,11 +228,24 @@ impl<'t> Sim<'t> {
         self.kernel().present.remove(&member);
     }
 
+    pub(super) fn payer(&self, member: MemberId) -> Payer {
+        Payer((member.index() % self.cgroups).into())
+    }
+
     pub(super) fn allocation(&self, member: MemberId, block_bytes: u64, count: u16) -> Allocation {
         let arena_backed_bytes = self.backed_bytes();
         let free_bytes = self.keeper.host.capacity_bytes.saturating_sub(arena_backed_bytes);
         let (room, huge_pages) = (Room { arena_backed_bytes, free_bytes }, self.huge_pages);
-        Allocation { member: member.index(), block_bytes, count, wait_ms: 0, room, huge_pages }
+        let payer = self.payer(member);
+        Allocation {
+            member: member.index(),
+            block_bytes,
+            count,
+            wait_ms: 0,
+            room,
+            huge_pages,
+            payer,
+        }
     }
 
     pub(super) fn ask(

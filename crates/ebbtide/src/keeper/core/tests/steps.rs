@@ -2,13 +2,14 @@
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use rangemap::RangeMap;
 
 use super::model::{Model, Stage, Ticket};
 use super::sim::{Block, PAGE, Sim, blank_table};
 use crate::keeper::Config;
-use crate::keeper::core::Millis;
 use crate::keeper::core::runs::size;
-use crate::protocol::{Grant, Refusal, Reply, Request};
+use crate::keeper::core::{Budget, Millis, Quota};
+use crate::protocol::{Grant, Payer, Refusal, Reply, Request};
 use crate::table::{Hold, MemberId, ObjectId};
 use crate::units::{KIB, MIB};
 use crate::{Retain, Size};
@@ -82,6 +83,8 @@ struct Run<'t> {
     pending: Vec<Pending>,
     /// The producers' pools.
     notes: Vec<(MemberId, Block)>,
+    /// Who was granted each page when it was cold.
+    payers: RangeMap<u64, Payer>,
 }
 
 fn pick<T>(index: Index, items: impl IntoIterator<Item = T>) -> Option<T> {
@@ -171,6 +174,12 @@ impl Run<'_> {
     fn ask(&mut self, member: MemberId, bytes: u64, count: u16) -> Option<()> {
         let grant = self.sim.ask(member, bytes, count).ok()?;
         assert!((1..=count.into()).contains(&grant.blocks.len()));
+        let (payer, all) = (
+            self.sim.payer(member),
+            grant.offset..grant.offset + bytes * grant.blocks.len() as u64,
+        );
+        self.payers.extend(grant.cold.iter().map(|pages| (pages.clone(), payer)));
+        assert!(self.payers.overlapping(&all).all(|(_, paying)| *paying == payer));
         grant.blocks.iter().for_each(|id| self.model.note_id(*id));
         self.pending.push(Pending { member, bytes, grant, claimed: Vec::new() });
         self.model.check(&mut self.sim);
@@ -322,16 +331,22 @@ proptest! {
         capacity_bytes in prop_oneof![512 * KIB..8 * MIB, Just(1024 * MIB)],
         retain in select(vec![Retain::Adaptive, Retain::Adaptive, Retain::For(Default::default())]),
         huge_pages: bool,
+        cgroups in 1..3u16,
+        is_tenant: bool,
         members in select(vec![1, 3, 18]),
         steps in prop::collection::vec((step(), any::<[Index; 3]>()), 0..200),
     ) {
         let config = Config::default().retain(retain);
         let words = blank_table();
         let mut sim = Sim::on(&words, limit_bytes.map_or(config, |bytes| config.limit(Size(bytes))));
-        sim.huge_pages = huge_pages;
+        (sim.huge_pages, sim.cgroups) = (huge_pages, cgroups);
+        if let Some(limit_bytes) = limit_bytes.filter(|_| is_tenant) {
+            sim.keeper.become_tenant("tenant", Budget::default().open(|| ()));
+            sim.keeper.set_terms(Quota { reserve_bytes: limit_bytes, limit_bytes }, retain);
+        }
         sim.kernel().capacity_bytes = capacity_bytes;
         (0..members).for_each(|_| _ = sim.join());
-        let mut run = Run { sim, model: Model::default(), pending: Vec::new(), notes: Vec::new() };
+        let mut run = Run { sim, model: Model::default(), pending: Vec::new(), notes: Vec::new(), payers: RangeMap::new() };
         for (step, choices) in steps {
             run.apply(step, choices);
             run.model.check(&mut run.sim);

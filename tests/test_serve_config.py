@@ -1,0 +1,204 @@
+"""`ebbtide serve --config`: checking the file, reloading it, stopping and starting again."""
+
+import os
+import re
+import signal
+import socket
+
+import pytest
+
+import ebbtide
+from nodes import UIDS, fill
+from patterns import is_pattern, pattern
+from support import EBBTIDE, MIB, PATIENCE, ROOT, run, started, strace
+
+GOOD = """\
+limit = "64MiB"  # für alle
+
+[tenants.vision]
+socket = "vision/store.sock"
+reserve = "16MiB"
+limit = "48MiB"
+
+[tenants.speech]
+socket = "speech/store.sock"
+reserve = 8388608
+"""
+SUMMARY = "vision (16 MiB to 48 MiB), speech (8 MiB to 64 MiB), sharing 40 MiB of 64 MiB"
+
+
+def check(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return run([EBBTIDE, "serve", "--config", path, "--check"], check=False)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        GOOD,
+        GOOD.encode("utf-8-sig"),
+        GOOD.encode("utf-16"),
+        GOOD.encode("latin-1"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("\n", "\r"),
+        GOOD.replace("MiB", " mi").replace('"', "'").rstrip(),
+    ],
+    ids=["plain", "BOM", "UTF-16", "Latin-1", "CRLF", "CR", "retyped"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    result = check(path := tmp_path / "node.toml", content)
+    assert (result.returncode, result.stdout) == (0, f"{path} is valid: {SUMMARY}\n")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "cause"),
+    [
+        ('reserve = "16', 'reserved = "16', 5, "unknown key `reserved`"),
+        ("[tenants.speech]", "[tenant.speech]", 8, "unknown key `tenant`"),
+        ("8388608", '"49MiB"', 10, "reserves add up to 65 MiB"),
+        ("8388608", "8", 10, "add a unit"),
+        ("8388608", "true", 10, "not boolean"),
+        ("8388608", "-1", 10, "not a size"),
+        ("8388608", "8MiB", 10, "quote"),
+        ("reserve = 8388608", "uids = []", 10, "must list user ids"),
+        ("reserve = 8388608", 'uids = ["me"]', 10, "expected u32"),
+        ("speech/store", "./speech/../vision/store", 9, "duplicate socket: tenant vision"),
+        ("speech/store", "~/store", 9, "leading `~`"),
+        ('socket = "speech/store.sock"', "", 8, "missing key `socket`"),
+        ("tenants.speech", "tenants.vision", 8, "duplicate key"),
+        ("tenants.speech", 'tenants."\\u001b[2J"', 8, "a tenant's name"),
+        ("48MiB", "8MiB", 5, "above the tenant's limit"),
+        ("48MiB", "1GiB", 6, "above the store's"),
+        ("64MiB", "64MiBs", 1, "not a size"),
+        ('limit = "64MiB"', "", 1, "missing key `limit`"),
+        (GOOD, 'limit = "1GiB"', 1, "no tenants"),
+        (
+            GOOD,
+            'limit="2Mi"\ntenants.a={socket="a",reserve="2Mi"}\ntenants.b.socket="b"',
+            3,
+            "leave",
+        ),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, old, new, line, cause):
+    result = check(path := tmp_path / "node.toml", GOOD.replace(old, new))
+    assert result.returncode == 2 and f"{path}, line {line}: " in result.stderr
+    assert cause in result.stderr and "\x1b" not in result.stderr
+
+
+def test_a_file_cannot_be_combined_with_flags_or_be_missing(tmp_path):
+    (path := tmp_path / "node.toml").write_text(GOOD)
+    for words in [
+        ["--config", path, "--limit", "1GiB"],
+        ["--config", path, "--socket", tmp_path / "s"],
+        ["--check", "--socket", tmp_path / "s"],
+        ["--config", tmp_path / "missing"],
+        ["--config", "/dev/zero"],
+        [],
+    ]:
+        assert run([EBBTIDE, "serve", *words], check=False, timeout=PATIENCE).returncode == 2
+
+
+def test_the_documented_file_is_valid(tmp_path):
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "tenants.md").read_text(), re.S)
+    assert check(tmp_path / "node.toml", example[1]).returncode == 0
+
+
+def test_it_tells_systemd_when_its_sockets_are_ready_and_stops_cleanly(tmp_path):
+    (path := tmp_path / "node.toml").write_text(GOOD)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(f"\0ebbtide-test-{os.getpid()}")
+        manager.settimeout(PATIENCE)
+        env = {"NOTIFY_SOCKET": f"@ebbtide-test-{os.getpid()}", "EBBTIDE_SOCKET": "ignored"}
+        with started([EBBTIDE, "serve", "--config", path], env=env) as server:
+            assert manager.recv(100) == b"READY=1"
+            store = ebbtide.connect(tmp_path / "vision" / "store.sock")
+            view = store.get(store.put(pattern(1, MIB)))
+            server.terminate()
+            assert server.wait(PATIENCE) == 0
+    assert is_pattern(view, 1) and not list(tmp_path.glob("*/*"))
+    with pytest.raises(ebbtide.StoreGone):
+        store.put(1)
+
+
+@pytest.mark.parametrize("step", ["bind", "renameat,renameat2", "memfd_create", "clone,clone3"])
+def test_killed_half_started_and_then_started_twice_it_runs_once(tmp_path, step):
+    (path := tmp_path / "node.toml").write_text(GOOD)
+    serve = [EBBTIDE, "serve", "--config", path]
+    calls = ",".join(f"?{call}" for call in step.split(","))
+    killer = strace("-o", os.devnull, "-e", f"inject={calls}:signal=KILL:when=2")
+    assert run([*killer, *serve], check=False, timeout=PATIENCE).returncode == -signal.SIGKILL
+    with started(serve) as first, started(serve) as second:
+        said = {server: server.stderr.readline() for server in [first, second]}
+        loser, winner = sorted(said, key=lambda server: "serving at" in said[server])
+        assert "already running" in said[loser] and loser.wait(PATIENCE) == 1
+        sockets = list(tmp_path.glob("*/*"))
+        assert [ebbtide.connect(each).stats()["keeper_pid"] for each in sockets] == [winner.pid] * 2
+
+
+def test_after_a_kill_clients_connect_again(node, fork):
+    def client():
+        view = (store := node.join("a")).get(store.put(pattern(1, MIB), name="old"))
+        yield
+        with pytest.raises(ebbtide.StoreGone):
+            store.names()
+        assert ebbtide.connect(node.socket("a")).names() == [] and is_pattern(view, 1)
+
+    node.write("64MiB", a={})
+    with node.running(umask=0o077):
+        (actor := fork(client)).step()
+    with node.running():
+        actor.finish()
+
+
+def test_a_reload_changes_quotas_and_tenants_and_a_bad_one_nothing(node, fork):
+    def capacity(tenant):
+        store = node.join(tenant)
+        store.put(b"kept", name="kept")
+        while True:
+            yield len(fill(store, MIB - 4096)[0]), store.get("kept")
+
+    node.write("64MiB", a={"limit": "8MiB"}, b={})
+    with node.running():
+        a, b = fork(capacity, "a"), fork(capacity, "b")
+        assert a.step() == (7, b"kept") and b.step()[0] >= 62
+
+        node.write("128MiB", a={"limit": "100MiB"}, c={"reserve": "16MiB"})
+        assert "tenant b has ended" in node.reload() and not node.socket("b").exists()
+        assert a.step()[0] in [99, 100] and fork(capacity, "c").step()[1] == b"kept"
+        with pytest.raises(ebbtide.StoreGone):
+            b.step()
+
+        node.write("128MiB", a={"limit": "8MiB"}, b={}, c={"socket": str(node.config)})
+        assert "not reloaded" in node.reload() and not node.socket("b").exists()
+        node.write("128MiB", a={"limit": "8MiB", "colour": "red"})
+        assert re.search("not reloaded.* line 7: unknown key", node.reload())
+        assert a.step()[0] in [99, 100] and node.stats("c")["names"] == 1
+
+        node.write("128MiB", a={"limit": "4MiB"})
+        node.reload()
+        assert a.step() == (3, b"kept")
+
+
+def test_a_user_who_is_dropped_from_a_tenant_sees_nothing_more_of_it(node, fork):
+    def member(uid):
+        store = node.join("a", uid)
+        while True:
+            yield store.put(1, name=str(uid)) and len(store.names())
+
+    node.write("64MiB", a={})
+    with node.running():
+        first = fork(member, UIDS["a"])
+        assert first.step() == 1
+        node.write("64MiB", a={"uids": [UIDS["a"], UIDS["b"]]})
+        node.reload()
+        assert fork(member, UIDS["b"]).step() == 2
+        node.write("64MiB", a={"uids": [UIDS["b"]]})
+        assert "lost a uid" in node.reload()
+        assert fork(member, UIDS["b"]).step() == 1
+        with pytest.raises(ebbtide.StoreGone):
+            first.step()
+        with pytest.raises(ebbtide.AccessDenied):
+            fork(member, UIDS["a"]).step()
