@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python lint bench wheel install clean
+.PHONY: demo test test-rust test-model test-python lint bench wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -29,12 +29,23 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: install .venv/dev .venv/peers
+bench: install static .venv/dev .venv/peers
 	$(BIN)/python benches/run.py $(ONLY)
 
 wheel: .venv/tools
 	rm -rf dist
 	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
+
+dist: wheel static
+
+# The command as one file that needs no Python and no C library. Only the last step differs from
+# an ordinary build, so it works with the GNU target. It needs libc.a.
+STATIC_PROFILE ?= release
+STATIC ?= dist/ebbtide
+static:
+	cargo rustc --locked --profile $(STATIC_PROFILE) -p ebbtide-cli --bin ebbtide -- \
+		-C target-feature=+crt-static -C strip=symbols
+	install -D $(or $(CARGO_TARGET_DIR),target)/$(STATIC_PROFILE:dev=debug)/ebbtide $(STATIC)
 
 # The wheel rather than an editable install, so that tests see what users get.
 install: .venv/installed

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("support", "actors", "patterns", "nodes")
+pytest.register_assert_rewrite("support", "actors", "patterns", "nodes", "planting")
 
 # A developer's own store must not become the tests'.
 for name in [name for name in os.environ if name.startswith("EBBTIDE_")]:

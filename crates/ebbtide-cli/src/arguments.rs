@@ -25,6 +25,9 @@ pub(crate) enum Command {
     Run {
         #[command(flatten)]
         settings: Settings,
+        /// Serve a dashboard and /metrics, at a port on loopback or at HOST:PORT
+        #[arg(long, value_name = "ADDR")]
+        http: Option<crate::dashboard::Endpoint>,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -81,6 +84,27 @@ pub(crate) enum Command {
     Trim {
         #[command(flatten)]
         target: Target,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show where this machine's memory is, and how to get it back
+    Explain {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Watch memory and stores live, in the terminal or in a browser
+    Top {
+        /// Print JSON, once
+        #[arg(long, conflicts_with = "http")]
+        json: bool,
+        /// Serve a dashboard and /metrics instead, at a port on loopback or at HOST:PORT
+        #[arg(long, value_name = "ADDR")]
+        http: Option<crate::dashboard::Endpoint>,
+    },
+    /// Check whether a loader will work here, and print the fix if not
+    Doctor {
         /// Print JSON
         #[arg(long)]
         json: bool,

@@ -1,11 +1,18 @@
 //! The `ebbtide` command, shared by the binary and the Python package.
 
 mod arguments;
+mod dashboard;
+mod doctor;
+mod explain;
+mod monitor;
 mod notice;
 mod objects;
 mod report;
 mod run;
 mod serve;
+mod survey;
+mod text;
+mod top;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -24,6 +31,9 @@ enum Failure {
     BadInput(String),
     #[error("the store has no object named {0:?}. `ebbtide ls` lists them.")]
     NoSuchName(String),
+    /// The report has already said what they are.
+    #[error("there are findings")]
+    Findings,
     #[error("cannot run {program:?}: {source}")]
     Exec { program: OsString, source: io::Error },
 }
@@ -54,6 +64,7 @@ pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launche
         Ok(()) => 0,
         // The reader, such as `head`, has seen enough.
         Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
+        Err(Failure::Findings) => 1,
         Err(failure) => {
             say(&failure);
             failure.status()
@@ -63,7 +74,7 @@ pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launche
 
 fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
     match command {
-        Command::Run { settings, command } => run::run(&settings, &command, launcher),
+        Command::Run { settings, http, command } => run::run(&settings, http, &command, launcher),
         Command::Serve(options) => serve::serve(&options),
         Command::Stats { target, json } => report::stats(&target, json),
         Command::Ls { target, json } => report::list(&target, json),
@@ -73,6 +84,9 @@ fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
         Command::Get { target, name, timeout } => objects::get(&target, &name, timeout),
         Command::Rm { target, names } => objects::remove(&target, &names),
         Command::Trim { target, json } => report::trim(&target, json),
+        Command::Explain { json } => explain::explain(json),
+        Command::Top { json, http } => top::top(json, http),
+        Command::Doctor { json } => doctor::doctor(json, launcher),
         Command::Keeper => Ok(ebbtide::internal::become_private_keeper()?),
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::Failure;
 use crate::arguments::Target;
 
-fn print_json(value: &Value) -> Result<(), Failure> {
+pub(crate) fn print_json(value: &Value) -> Result<(), Failure> {
     // JSON itself escapes only the first 32 controls. Any that are left are inside strings.
     let spell = |c| if acts(c) && c != '\n' { format!("\\u{:04x}", c as u32) } else { c.into() };
     let text: String = format!("{value:#}").chars().map(spell).collect();
@@ -84,7 +84,7 @@ pub(crate) fn trim(target: &Target, json: bool) -> Result<(), Failure> {
     Ok(writeln!(io::stdout(), "returned {}; the store now holds {}", Size(returned), Size(after))?)
 }
 
-fn roughly(duration: Duration) -> String {
+pub(crate) fn roughly(duration: Duration) -> String {
     match duration.as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7_200 => format!("{}m", seconds / 60),
@@ -100,7 +100,7 @@ fn acts(c: char) -> bool {
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-fn inert(text: &str) -> String {
+pub(crate) fn inert(text: &str) -> String {
     let spell = |c| if acts(c) || c == '\\' { c.escape_default().to_string() } else { c.into() };
     text.chars().map(spell).collect()
 }

@@ -13,10 +13,12 @@ use ebbtide::internal::{
 };
 
 use crate::arguments::Settings;
+use crate::dashboard::{self, Endpoint};
 use crate::{Failure, notice};
 
 pub(crate) fn run(
     settings: &Settings,
+    http: Option<Endpoint>,
     command: &[OsString],
     launcher: &Launcher,
 ) -> Result<(), Failure> {
@@ -32,6 +34,9 @@ pub(crate) fn run(
         }
         Some(_) => {}
         None => drop(job.connect(launcher, Patience::of(Duration::ZERO))?),
+    }
+    if let Some(endpoint) = http {
+        dashboard::serve_job(&endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;
     }
     let watcher = job.address().to_string().replace('@', "") + "-run";
     // The notice is a courtesy, and no reason to hold the program back.

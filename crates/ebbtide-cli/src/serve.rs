@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::arguments::Settings;
-use crate::{Failure, say};
+use crate::{Failure, dashboard, say};
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -33,9 +33,13 @@ pub(crate) struct Options {
     /// Only check the file
     #[arg(long, requires = "config", conflicts_with_all = ["socket", "Settings"])]
     check: bool,
+    /// Serve a dashboard and /metrics, at a port on loopback or at HOST:PORT
+    #[arg(long, value_name = "ADDR", conflicts_with = "check")]
+    http: Option<dashboard::Endpoint>,
 }
 
 pub(crate) fn serve(options: &Options) -> Result<(), Failure> {
+    options.http.clone().map(dashboard::serve_own_store).transpose()?;
     let inherited = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
     match (&options.config, options.socket.clone().or(inherited.map(PathBuf::from))) {
         (Some(file), _) if options.check => check(file),

@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{Headroom, field, read_text};
+use crate::Headroom;
+use crate::text::{field, read_text};
 
 /// v1 spells "no limit" as a number near `i64::MAX`.
 const UNLIMITED_FROM_BYTES: u64 = 1 << 60;
@@ -28,14 +29,14 @@ const V2: Vocabulary = Vocabulary {
     reclaimable: ["inactive_file", "active_file"],
 };
 
-pub(crate) struct Cgroup {
+pub struct Cgroup {
     pub directory: PathBuf,
-    vocabulary: &'static Vocabulary,
+    pub is_v1: bool,
 }
 
 impl Cgroup {
     /// This process's memory cgroup and those above it, as far as they are mounted.
-    pub(crate) fn with_ancestors(root: &Path) -> Vec<Self> {
+    pub fn with_ancestors(root: &Path) -> Vec<Self> {
         Self::locate(root).unwrap_or_default()
     }
 
@@ -59,20 +60,32 @@ impl Cgroup {
             // A container may be shown a path from outside its own mount.
             .or_else(|| Some((&mounts.first()?.1, Path::new(""))))?;
         let top = root.join(point.trim_start_matches('/'));
-        let vocabulary = if is_v1 { &V1 } else { &V2 };
-        Some(below.ancestors().map(|part| Self { directory: top.join(part), vocabulary }).collect())
+        Some(below.ancestors().map(|part| Self { directory: top.join(part), is_v1 }).collect())
+    }
+
+    fn vocabulary(&self) -> &'static Vocabulary {
+        if self.is_v1 { &V1 } else { &V2 }
+    }
+
+    /// The value in one of the cgroup's files.
+    pub fn number(&self, file: &str) -> Option<u64> {
+        read_text(&self.directory.join(file))?.trim().parse().ok()
+    }
+
+    pub fn limit_bytes(&self) -> Option<u64> {
+        let limits = self.vocabulary().limits.iter().filter_map(|file| self.number(file));
+        limits.min().filter(|limit| *limit < UNLIMITED_FROM_BYTES)
+    }
+
+    pub fn usage_bytes(&self) -> Option<u64> {
+        self.number(self.vocabulary().usage)
     }
 
     /// `None` where this cgroup sets no limit.
     pub(crate) fn headroom(&self) -> Option<Headroom> {
-        let number = |name| read_text(&self.directory.join(name))?.trim().parse::<u64>().ok();
-        let limit = self.vocabulary.limits.iter().copied().filter_map(number).min()?;
-        if limit >= UNLIMITED_FROM_BYTES {
-            return None;
-        }
-        let usage = number(self.vocabulary.usage)?;
+        let (limit, usage) = (self.limit_bytes()?, self.usage_bytes()?);
         let stat = read_text(&self.directory.join("memory.stat")).unwrap_or_default();
-        let cache = self.vocabulary.reclaimable.iter().filter_map(|key| field(&stat, key));
+        let cache = self.vocabulary().reclaimable.iter().filter_map(|key| field(&stat, key));
         let pinned = cache.fold(usage, u64::saturating_sub);
         Some(Headroom::less_margin(limit.saturating_sub(pinned), limit, true))
     }

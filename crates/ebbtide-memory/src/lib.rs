@@ -9,11 +9,19 @@
 //! ```
 
 mod cgroup;
+mod text;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use cgroup::Cgroup;
+use text::{field, read_text};
+
+/// What `ebbtide-census` is built from. It changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::cgroup::Cgroup;
+    pub use crate::text::{field, read_text};
+}
 
 const MIB: u64 = 1 << 20;
 
@@ -82,18 +90,6 @@ impl Gauge {
         let bytes = |key| Some(field(&meminfo, key)?.saturating_mul(1024));
         Some(Headroom::less_margin(bytes("MemAvailable:")?, bytes("MemTotal:")?, false))
     }
-}
-
-fn read_text(path: &Path) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
-}
-
-/// The number after `key`, in text made of `key number ...` lines.
-fn field(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_ascii_whitespace();
-        (words.next()? == key).then(|| words.next()?.parse().ok())?
-    })
 }
 
 #[cfg(test)]

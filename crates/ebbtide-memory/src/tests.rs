@@ -1,3 +1,5 @@
+use std::fs;
+
 use super::*;
 
 const MEMINFO: (&str, &str) = ("proc/meminfo", "MemTotal: 8388608 kB\nMemAvailable: 4194304 kB\n");

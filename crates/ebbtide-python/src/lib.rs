@@ -7,6 +7,7 @@ mod channel;
 mod draft;
 #[cfg(target_env = "gnu")]
 mod heap;
+mod origin;
 mod refs;
 mod scope;
 mod sessions;

@@ -49,10 +49,12 @@ pub(crate) fn reserve(
     exposed: bool,
     timeout: Option<Duration>,
 ) -> PyResult<RawDraft> {
-    match session.recycle_draft(layout, exposed).or_raise()? {
-        Some(draft) => Ok(draft),
-        None => blocking(py, timeout, |patience| session.draft(layout, exposed, patience)),
-    }
+    let draft = match session.recycle_draft(layout, exposed).or_raise()? {
+        Some(draft) => draft,
+        None => blocking(py, timeout, |patience| session.draft(layout, exposed, patience))?,
+    };
+    crate::origin::note(py, &draft)?;
+    Ok(draft)
 }
 
 /// `None` if the value is neither a plain array nor bytes.

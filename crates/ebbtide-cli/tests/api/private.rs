@@ -34,7 +34,7 @@ fn an_observer_gets_the_inventory_without_names() {
     let session = object.session();
     let own = session.inventory(10, Patience::of(NO_WAIT)).unwrap();
     let without_secret = Address::from_bytes(session.address().to_string().as_bytes());
-    let observed = observe_inventory(&without_secret, 10).unwrap();
+    let observed = observe_inventory(&without_secret, 10, Patience::of(NO_WAIT)).unwrap();
     assert_eq!(own.objects[0].name.as_deref(), Some("secret"));
     assert_eq!((observed.objects[0].id, &observed.objects[0].name), (object.id(), &None));
     assert_eq!(observed.objects[0].holder_pids, [std::process::id()]);

@@ -10,6 +10,7 @@ use super::{Ref, Session};
 use crate::format::Layout;
 use crate::patience::Patience;
 use crate::protocol::{MAX_NESTED_PER_REQUEST, Request};
+use crate::table::ObjectId;
 use crate::{Error, Result, Size, sys};
 
 /// A block that this process alone may write, with its header in place.
@@ -81,6 +82,10 @@ impl RawDraft {
     #[inline]
     pub fn session(&self) -> &Arc<Session> {
         &self.held.session
+    }
+
+    pub(super) fn id(&self) -> ObjectId {
+        self.held.id
     }
 
     /// Valid for as long as the draft lives.

@@ -18,7 +18,11 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A store's statistics, without joining it.
 pub fn observe(address: &Address) -> Result<Stats> {
-    let patience = Patience::of(Duration::ZERO);
+    observe_stats(address, Patience::of(Duration::ZERO))
+}
+
+/// The same, for a caller that will not wait long for a keeper that is stopped.
+pub fn observe_stats(address: &Address, patience: Patience<'_>) -> Result<Stats> {
     match call_once(&mut Link::dial(address, patience)?.link, &Request::Stats, patience)? {
         Reply::Stats(stats) => Ok(stats),
         other => Err(unexpected(&other)),
@@ -26,8 +30,11 @@ pub fn observe(address: &Address) -> Result<Stats> {
 }
 
 /// A store's members and its `largest` objects, without joining it.
-pub fn observe_inventory(address: &Address, largest: usize) -> Result<Inventory> {
-    let patience = Patience::of(Duration::ZERO);
+pub fn observe_inventory(
+    address: &Address,
+    largest: usize,
+    patience: Patience<'_>,
+) -> Result<Inventory> {
     let mut link = Link::dial(address, patience)?.link;
     inventory(largest, |request| call_once(&mut link, request, patience))
 }

@@ -37,6 +37,8 @@ pub struct ListedObject {
     pub creator_pid: u32,
     /// At most [`Inventory::MAX_HOLDERS`]. Empty if only a name, a container or a ticket holds it.
     pub holder_pids: Vec<u32>,
+    /// The line of code that created it, if its creator said.
+    pub origin: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,8 +51,9 @@ pub(crate) struct InventoryPage {
 
 impl Inventory {
     // Together these keep a page within one message.
-    pub const MAX_OBJECTS: usize = 100;
+    pub const MAX_OBJECTS: usize = 80;
     pub const MAX_NAME_BYTES: usize = 256;
+    pub const MAX_ORIGIN_BYTES: usize = 100;
     pub const MAX_HOLDERS: usize = 16;
 
     /// Adds up the pages that `fetch` gives for each starting slot.
@@ -95,6 +98,7 @@ mod tests {
             age: Duration::MAX,
             creator_pid: u32::MAX,
             holder_pids: vec![u32::MAX; Inventory::MAX_HOLDERS],
+            origin: Some("x".repeat(Inventory::MAX_ORIGIN_BYTES)),
         };
         let page = InventoryPage {
             members: (0..MAX_MEMBERS as u16).map(|record| (record, member)).collect(),

@@ -49,6 +49,11 @@ pub(crate) enum Request {
         object: ObjectId,
         ttl_ms: Option<u64>,
     },
+    /// The line of code that created the sender's draft, for the inventory.
+    SetOrigin {
+        object: ObjectId,
+        origin: String,
+    },
     Lookup {
         name: String,
         wait_ms: u16,

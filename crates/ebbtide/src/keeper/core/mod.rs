@@ -10,6 +10,7 @@ mod budget;
 mod custody;
 mod ledger;
 mod names;
+mod origins;
 mod reclaim;
 mod report;
 mod retention;
@@ -29,6 +30,7 @@ pub(crate) use budget::{Budget, Share};
 use custody::Custody;
 use ledger::Ledger;
 use names::Names;
+use origins::Origins;
 use reclaim::{Agenda, LEAVE_IDLE_MS};
 use returning::Audit;
 pub(crate) use returning::Punch;
@@ -114,6 +116,7 @@ pub(crate) struct Keeper<'t, H> {
     ledger: Ledger,
     custody: Custody,
     names: Names,
+    origins: Origins,
     idle: Agenda,
     oversized: Agenda,
     /// Pages that a block's writer is backing beyond the block, by slot.
@@ -158,6 +161,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             ledger: Ledger::new(table.slot_count()),
             custody: Custody::default(),
             names: Names::default(),
+            origins: Origins::default(),
             idle: Agenda::new(),
             oversized: Agenda::new(),
             margins: BTreeMap::new(),
@@ -225,6 +229,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             Request::SetName { name, object, ttl_ms } => {
                 self.set_name(&name, object, ttl_ms).map(|()| Reply::Done(true))?
             }
+            Request::SetOrigin { object, origin } => Reply::Done(self.set_origin(object, origin)),
             Request::Delete { name } => Reply::Done(self.delete_name(&name)),
             Request::List { after } => Reply::Names(self.list_names(&after)),
             Request::Stats => {

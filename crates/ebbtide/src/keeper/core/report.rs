@@ -106,6 +106,7 @@ impl<H: Host> Keeper<'_, H> {
             bytes,
             age: Duration::from_millis(age_ms),
             creator_pid: block.producer_pid,
+            origin: self.origins.of(id),
             holder_pids: holders.take(Inventory::MAX_HOLDERS).map(|m| self.table.pid(m)).collect(),
         })
     }

@@ -4,6 +4,7 @@ mod admission;
 mod custody;
 mod hostile;
 mod model;
+mod origins;
 mod report;
 mod retention;
 mod sim;

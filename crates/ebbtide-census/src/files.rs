@@ -1,0 +1,176 @@
+//! Files in memory, and who holds them. A file may be met through a descriptor, a mapping or a
+//! directory, and counts once.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::OsStr;
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, Dir, FileType};
+
+use crate::mappings::{self, Mapping};
+use crate::mounts::{Location, Mounts};
+use crate::reader::{self, Device, Reader, Status, lines};
+
+const DELETED: &[u8] = b" (deleted)";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Key {
+    Inode(Device, u64),
+    /// Ids are unique only within an IPC namespace, which is `None` for ours.
+    SystemV {
+        namespace: Option<PathBuf>,
+        id: u64,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct File {
+    pub location: Location,
+    pub is_deleted: bool,
+    /// What the kernel has backed, if it would say.
+    pub backed_bytes: Option<u64>,
+    /// Failing that, the pages that processes have mapped.
+    pub mapped_bytes: u64,
+    pub uid: Option<u32>,
+    pub pids: BTreeSet<u32>,
+}
+
+impl File {
+    fn at(location: Location) -> Self {
+        let pids = BTreeSet::new();
+        Self { location, is_deleted: false, backed_bytes: None, mapped_bytes: 0, uid: None, pids }
+    }
+
+    fn measure(&mut self, status: Status) {
+        self.backed_bytes = Some(status.backed_bytes);
+        self.is_deleted = !status.has_name;
+        self.uid = Some(status.uid);
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.backed_bytes.unwrap_or(self.mapped_bytes)
+    }
+}
+
+pub(crate) struct Files<'a> {
+    proc: &'a Path,
+    pub mounts: &'a Mounts,
+    pub files: BTreeMap<Key, File>,
+    /// Each mount's device, place and used bytes.
+    pub usage: Vec<(Device, Location, u64)>,
+    /// By socket inode: a process that has it open.
+    pub sockets: HashMap<u64, u32>,
+}
+
+impl<'a> Files<'a> {
+    pub(crate) fn new(proc: &'a Path, mounts: &'a Mounts) -> Self {
+        let table = std::fs::read_to_string(proc.join("sysvipc/shm")).unwrap_or_default();
+        let files = table.lines().filter_map(system_v_segment).collect();
+        Self { proc, mounts, files, usage: Vec::new(), sockets: HashMap::new() }
+    }
+
+    pub(crate) fn note_descriptors(&mut self, pid: u32, home: BorrowedFd<'_>) {
+        let Ok(mut directory) = reader::open_directory(home, "fd").and_then(Dir::new) else {
+            return;
+        };
+        while let (Some(Ok(entry)), Ok(parent)) = (directory.read(), directory.fd()) {
+            let name = entry.file_name();
+            if name.to_bytes().starts_with(b".") {
+                continue;
+            }
+            let Ok(status) = reader::status(parent, name, AtFlags::empty()) else { continue };
+            if status.kind == FileType::Socket {
+                self.sockets.insert(status.inode, pid);
+            } else if status.kind == FileType::RegularFile
+                && self.mounts.is_in_memory(status.device)
+                && let Ok(path) = fs::readlinkat(parent, name, Vec::new())
+            {
+                self.held(Key::Inode(status.device, status.inode), path.to_bytes(), pid)
+                    .measure(status);
+            }
+        }
+    }
+
+    pub(crate) fn note_mappings(&mut self, pid: u32, home: BorrowedFd<'_>, reader: &mut Reader) {
+        let maps = reader.read(home, "maps").unwrap_or_default();
+        for mapping in lines(maps).filter_map(Mapping::parse) {
+            let Some(key) = self.key(&mapping, pid) else { continue };
+            let file = self.held(key, mapping.path, pid);
+            // This takes CAP_SYS_ADMIN, which root in a container usually lacks.
+            if file.backed_bytes.is_none()
+                && let Some(link) = mapping.link()
+                && let Ok(status) = reader::status(home, &link, AtFlags::empty())
+                && status.inode == mapping.inode
+            {
+                match status.kind {
+                    FileType::RegularFile => file.measure(status),
+                    _ => file.backed_bytes = Some(0),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn note_listed(&mut self, status: Status, location: Location) {
+        let key = Key::Inode(status.device, status.inode);
+        let file = self.files.entry(key).or_insert_with(|| File::at(location.clone()));
+        // Truer than a descriptor's path, which may name a link that has since been removed.
+        file.location = location;
+        file.measure(status);
+    }
+
+    pub(crate) fn note_mount(&mut self, device: Device, point: Location, used_bytes: u64) {
+        self.usage.push((device, point, used_bytes));
+    }
+
+    /// Sizes the files that nothing else could, by the slow `smaps` of those who map them.
+    pub(crate) fn measure_by_mapped_pages(&mut self) {
+        let is_unsized = |file: &&File| file.backed_bytes.is_none() && file.is_deleted;
+        let holders = self.files.values().filter(is_unsized).flat_map(|file| &file.pids);
+        let mut reader = Reader::default();
+        for pid in holders.copied().collect::<BTreeSet<_>>() {
+            let smaps = reader.read(fs::CWD, self.proc.join(format!("{pid}/smaps")));
+            for (mapping, bytes) in mappings::shares(smaps.unwrap_or_default()) {
+                let file = self.key(&mapping, pid).and_then(|key| self.files.get_mut(&key));
+                if let Some(file) = file.filter(|file| file.is_deleted) {
+                    file.mapped_bytes = file.mapped_bytes.saturating_add(bytes);
+                }
+            }
+        }
+    }
+
+    fn key(&self, mapping: &Mapping<'_>, pid: u32) -> Option<Key> {
+        if self.mounts.memfd_device == Some(mapping.device) && mapping.path.starts_with(b"/SYSV") {
+            let of = |name: &str| std::fs::read_link(self.proc.join(name).join("ns/ipc")).ok();
+            let namespace =
+                of(&pid.to_string()).filter(|theirs| Some(theirs) != of("self").as_ref());
+            return Some(Key::SystemV { namespace, id: mapping.inode });
+        }
+        self.mounts
+            .is_in_memory(mapping.device)
+            .then_some(Key::Inode(mapping.device, mapping.inode))
+    }
+
+    fn held(&mut self, key: Key, path: &[u8], pid: u32) -> &mut File {
+        let file = self.files.entry(key).or_insert_with(|| {
+            let stem = path.strip_suffix(DELETED);
+            // A named anonymous mapping has no path either.
+            let is_deleted = stem.is_some() || path.starts_with(b"[");
+            let path = OsStr::from_bytes(stem.unwrap_or(path)).into();
+            File { is_deleted, ..File::at(self.mounts.locate(path, pid)) }
+        });
+        file.pids.insert(pid);
+        file
+    }
+}
+
+/// A row of `/proc/sysvipc/shm`, whose last two columns are the bytes in memory and in swap.
+fn system_v_segment(row: &str) -> Option<(Key, File)> {
+    let columns: Vec<_> = row.split_ascii_whitespace().collect();
+    let number = |index: usize| columns.get(index)?.parse::<u64>().ok();
+    let location = Location { path: PathBuf::new(), seen_by: None };
+    let backed_bytes = Some(number(14)?.saturating_add(number(15)?));
+    let file = File { backed_bytes, ..File::at(location) };
+    Some((Key::SystemV { namespace: None, id: number(1)? }, file))
+}

@@ -1,0 +1,46 @@
+//! The lines of `maps` and `smaps`.
+
+use crate::reader::{Device, kib_field, lines};
+
+pub(crate) struct Mapping<'a> {
+    range: &'a [u8],
+    pub device: Device,
+    pub inode: u64,
+    pub path: &'a [u8],
+}
+
+impl<'a> Mapping<'a> {
+    /// `None` unless the line maps a file that is on no block device.
+    pub(crate) fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut words = line.splitn(6, |byte| *byte == b' ');
+        let range = words.next()?;
+        let minor = words.nth(2)?.strip_prefix(b"00:").filter(|minor| *minor != b"00")?;
+        let minor = u32::from_str_radix(str::from_utf8(minor).ok()?, 16).ok()?;
+        let inode = str::from_utf8(words.next()?).ok()?.parse().ok()?;
+        let path = words.next()?.trim_ascii_start();
+        Some(Self { range, device: rustix::fs::makedev(0, minor), inode, path })
+    }
+
+    /// Its link in the process's directory, whose name lacks the leading zeros of `maps`.
+    pub(crate) fn link(&self) -> Option<String> {
+        let (start, end) = str::from_utf8(self.range).ok()?.split_once('-')?;
+        let number = |hex| u64::from_str_radix(hex, 16).ok();
+        Some(format!("map_files/{:x}-{:x}", number(start)?, number(end)?))
+    }
+}
+
+/// Each mapping in `smaps`, with the process's share of the file's pages that it has touched.
+pub(crate) fn shares(smaps: &[u8]) -> Vec<(Mapping<'_>, u64)> {
+    let (mut shares, mut current, mut share_bytes) = (Vec::new(), None, 0);
+    for line in lines(smaps) {
+        if let Some(mapping) = Mapping::parse(line) {
+            current = Some(mapping);
+        } else if let Some(bytes) = kib_field(line, "Pss:") {
+            share_bytes = bytes;
+        } else if let Some(copied_bytes) = kib_field(line, "Anonymous:") {
+            let bytes = share_bytes.saturating_sub(copied_bytes);
+            shares.extend(current.take().map(|mapping| (mapping, bytes)));
+        }
+    }
+    shares
+}

@@ -1,0 +1,41 @@
+//! What the page draws. It is served with the page, and so may change with it.
+
+use ebbtide_census::Category;
+use serde_json::{Value, json};
+
+use super::Timeline;
+use crate::explain::{self, Row};
+use crate::monitor::Monitor;
+use crate::top::stores_to_json;
+
+const HOLDERS_NAMED: usize = 100;
+
+pub(super) fn to_json(monitor: &Monitor, timeline: &Timeline) -> Value {
+    let (survey, census) = (&monitor.survey, &monitor.survey.census);
+    let row = |row: &Row| json!({ "label": row.label, "machine": row.machine_bytes, "cgroup": row.cgroup_bytes, "note": row.note });
+    let categories = Category::ALL.map(|category| {
+        let (whole, parts) = explain::every_row(survey, category, HOLDERS_NAMED);
+        let mut entry = row(&whole);
+        entry["key"] = category.name().into();
+        entry["parts"] = parts.iter().map(row).collect();
+        entry
+    });
+    let advice = explain::largest_holders(survey).into_iter();
+    let readings = explain::readings(census).into_iter();
+    json!({
+        "host": rustix::system::uname().nodename().to_string_lossy(),
+        "age": monitor.census_age().as_secs(),
+        "total": {
+            "machine": census.machine.total_bytes,
+            "cgroup": census.cgroup.as_ref().map(|cgroup| cgroup.account.total_bytes),
+        },
+        "limited": census.cgroup.as_ref().is_some_and(|cgroup| cgroup.limit_bytes.is_some()),
+        "swap": census.machine.totals.swap.used_bytes,
+        "categories": categories,
+        "unseen": explain::blind_spots(census),
+        "advice": Value::from_iter(advice.map(|way| json!([way.bytes, way.command, way.effect]))),
+        "tools": Value::from_iter(readings.map(|r| json!([r.tool.trim(), r.used_bytes, r.reason]))),
+        "stores": stores_to_json(survey),
+        "timeline": timeline.to_json(),
+    })
+}

@@ -1,0 +1,47 @@
+//! The line of code that created each object, for members that choose to say.
+
+use std::collections::BTreeMap;
+
+use super::{Host, Keeper, Millis};
+use crate::protocol::Inventory;
+use crate::table::ObjectId;
+
+const MAX_ORIGINS: usize = if cfg!(test) { 4 } else { 1 << 16 };
+const PRUNE_INTERVAL_MS: Millis = 1_000;
+
+/// By slot, so that a block's next object replaces its last.
+#[derive(Debug, Default)]
+pub(super) struct Origins {
+    by_slot: BTreeMap<u32, (ObjectId, Box<str>)>,
+    next_prune: Millis,
+}
+
+impl Origins {
+    pub(super) fn of(&self, object: ObjectId) -> Option<String> {
+        let (noted, origin) = self.by_slot.get(&object.slot())?;
+        (*noted == object).then(|| origin.to_string())
+    }
+}
+
+impl<H: Host> Keeper<'_, H> {
+    /// Whether it was noted. An origin is only a hint, so one too many is dropped.
+    pub(super) fn set_origin(&mut self, object: ObjectId, origin: String) -> bool {
+        let mut origins = std::mem::take(&mut self.origins);
+        let is_live = |id: ObjectId| {
+            let slot = self.granted_slot(id.slot());
+            slot.is_some_and(|slot| slot.state().generation() == id.generation() && slot.is_held())
+        };
+        if origins.by_slot.len() >= MAX_ORIGINS && origins.next_prune <= self.now {
+            origins.by_slot.retain(|_, (id, _)| is_live(*id));
+            origins.next_prune = self.now + PRUNE_INTERVAL_MS;
+        }
+        let has_room =
+            origins.by_slot.len() < MAX_ORIGINS || origins.by_slot.contains_key(&object.slot());
+        let is_noted = has_room && origin.len() <= Inventory::MAX_ORIGIN_BYTES && is_live(object);
+        if is_noted {
+            origins.by_slot.insert(object.slot(), (object, origin.into()));
+        }
+        self.origins = origins;
+        is_noted
+    }
+}
