@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
-	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
+	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python lint bench wheel static dist install clean
+.PHONY: demo test test-rust test-model test-python lint bench kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -72,6 +72,13 @@ install: .venv/installed
 .venv/peers: benches/requirements.txt .venv/tools
 	$(BIN)/pip install --quiet -r $<
 	touch $@
+
+# An API server and etcd for tests/k8s, which skips what needs them if they are not there.
+kubernetes: .venv/kubernetes/bin/kube-apiserver
+
+.venv/kubernetes/bin/kube-apiserver: | .venv/tools
+	micromamba create --quiet --yes --prefix $(abspath .venv/kubernetes) \
+		--override-channels --channel conda-forge kubernetes-server=1.34 etcd
 
 clean:
 	rm -rf .venv dist target

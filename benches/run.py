@@ -20,6 +20,7 @@ BENCHMARKS = {
     "many": "objects",
     "allocator": "allocator",
     "loaders": "loaders",
+    "k8s": "patching",
 }
 
 

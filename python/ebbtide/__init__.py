@@ -41,3 +41,12 @@ __all__ = [
     "install",
     "put",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Makes `ebbtide.k8s` work without an import of its own, and cost nothing until then."""
+    if name != "k8s":
+        raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
+    import ebbtide.k8s
+
+    return ebbtide.k8s

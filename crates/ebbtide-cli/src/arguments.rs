@@ -109,6 +109,9 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Give Kubernetes workloads a usable /dev/shm
+    #[command(subcommand)]
+    K8s(crate::k8s::Command),
     /// How the libraries start a private store
     #[command(hide = true)]
     Keeper,

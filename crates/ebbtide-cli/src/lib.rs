@@ -4,6 +4,7 @@ mod arguments;
 mod dashboard;
 mod doctor;
 mod explain;
+mod k8s;
 mod monitor;
 mod notice;
 mod objects;
@@ -29,6 +30,8 @@ enum Failure {
     Output(#[from] io::Error),
     #[error("{0}")]
     BadInput(String),
+    #[error("{0}")]
+    Unwritable(String),
     #[error("the store has no object named {0:?}. `ebbtide ls` lists them.")]
     NoSuchName(String),
     /// The report has already said what they are.
@@ -87,6 +90,7 @@ fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
         Command::Explain { json } => explain::explain(json),
         Command::Top { json, http } => top::top(json, http),
         Command::Doctor { json } => doctor::doctor(json, launcher),
+        Command::K8s(command) => k8s::execute(command),
         Command::Keeper => Ok(ebbtide::internal::become_private_keeper()?),
     }
 }

@@ -7,6 +7,7 @@ mod channel;
 mod draft;
 #[cfg(target_env = "gnu")]
 mod heap;
+mod k8s;
 mod origin;
 mod refs;
 mod scope;
@@ -41,6 +42,7 @@ mod _native {
         channel::Channel,
         draft::Draft,
         heap::note_batch,
+        k8s::plan_shm,
         main,
         refs::{Ref, load_ref, redeem_ref},
         scope::{Scope, receive},

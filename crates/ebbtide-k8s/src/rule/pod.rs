@@ -1,0 +1,230 @@
+//! One view of a pod, however its kind spreads it out.
+
+use serde_json::Value;
+
+use super::Malformed;
+use super::place::Place;
+
+/// On a pod, or on anything around it. As a label, it also turns on the policy in a namespace.
+pub(crate) const SWITCH: &str = "ebbtide/shm";
+
+/// Containers that are known to have no use for a larger `/dev/shm`.
+pub(crate) const INFRASTRUCTURE: [&str; 15] = [
+    "cloud-sql-proxy",
+    "cloudsql-proxy",
+    "consul-dataplane",
+    "daprd",
+    "envoy",
+    "envoy-sidecar",
+    "gke-gcsfuse-sidecar",
+    "istio-proxy",
+    "kuma-sidecar",
+    "linkerd-proxy",
+    "pathways-proxy",
+    "pathways-rm",
+    "pathways-worker",
+    "queue-proxy",
+    "vault-agent",
+];
+
+pub(crate) const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
+
+const KSERVE_MODELS: [&str; 12] = [
+    "model",
+    "art",
+    "huggingface",
+    "lightgbm",
+    "onnx",
+    "paddle",
+    "pmml",
+    "pytorch",
+    "sklearn",
+    "tensorflow",
+    "triton",
+    "xgboost",
+];
+
+pub(super) struct Container<'a> {
+    pub place: Place<'a>,
+    pub name: &'a str,
+    /// Its own, and those that it is given.
+    pub mounts: Vec<Place<'a>>,
+    /// Why it is skipped unless it is asked for by name.
+    pub exemption: Option<&'static str>,
+}
+
+impl<'a> Container<'a> {
+    fn at(place: Place<'a>, default_name: &'a str) -> Result<Self, Malformed> {
+        if !place.value.is_object() {
+            return Err(place.malformed("a container must be a mapping"));
+        }
+        if place.value.get("volume_mounts").is_some() {
+            return Err(place.malformed(
+                "Kubernetes spells `volume_mounts` as `volumeMounts`. If this came from a client \
+                 model's to_dict(), pass the model itself",
+            ));
+        }
+        let name = place.text("name").filter(|name| !name.is_empty()).unwrap_or(default_name);
+        let exemption = INFRASTRUCTURE.contains(&name).then_some("it is infrastructure");
+        Ok(Self { name, mounts: place.mappings("volumeMounts")?, exemption, place })
+    }
+
+    fn exempt(self, reason: &'static str) -> Self {
+        Self { exemption: Some(reason), ..self }
+    }
+
+    pub fn title(&self) -> String {
+        match self.name {
+            "" => "the container".into(),
+            name => format!("container {name}"),
+        }
+    }
+
+    pub fn shm_mount(&self) -> Option<&Place<'a>> {
+        let is_shm = |path| segments(path) == ["dev", "shm"];
+        self.mounts.iter().find(|mount| mount.text("mountPath").is_some_and(is_shm))
+    }
+}
+
+/// A path as the container runtime reads it: from the root, and without `.` or `..`.
+pub(super) fn segments(path: &str) -> Vec<&str> {
+    path.split('/').fold(Vec::new(), |mut kept, segment| {
+        match segment {
+            "" | "." => {}
+            ".." => drop(kept.pop()),
+            name => kept.push(name),
+        }
+        kept
+    })
+}
+
+pub(super) struct Pod<'a> {
+    /// Where a new volume goes.
+    pub spec: Place<'a>,
+    /// What supplies the settings that `spec` lacks, the nearest first.
+    defaults: Vec<Place<'a>>,
+    pub containers: Vec<Container<'a>>,
+    /// The nearest first.
+    pub volumes: Vec<Place<'a>>,
+    /// The metadata of claim templates, which become volumes too.
+    pub claims: Vec<Place<'a>>,
+    /// False where a controller may add more.
+    pub lists_every_volume: bool,
+}
+
+impl<'a> Pod<'a> {
+    pub fn at(spec: Place<'a>) -> Result<Self, Malformed> {
+        let mut containers = Vec::new();
+        for place in spec.mappings("containers")? {
+            containers.push(Container::at(place, "")?);
+        }
+        for place in spec.mappings("initContainers")? {
+            containers.push(Container::at(place, "")?.exempt("it is an init container"));
+        }
+        Ok(Self {
+            volumes: spec.mappings("volumes")?,
+            spec,
+            defaults: Vec::new(),
+            containers,
+            claims: Vec::new(),
+            lists_every_volume: false,
+        })
+    }
+
+    pub fn of_kserve(component: Place<'a>) -> Result<Self, Malformed> {
+        let mut pod = Self::at(component)?;
+        // A mount here would replace one that the runtime has, and strand that one's volume.
+        let reason = "it comes from a ServingRuntime, so patch that";
+        for model in KSERVE_MODELS.iter().filter_map(|key| pod.spec.get(key)) {
+            pod.containers.push(Container::at(model, "kserve-container")?.exempt(reason));
+        }
+        Ok(pod)
+    }
+
+    pub fn of_argo(workflow: &Place<'a>, template: Place<'a>) -> Result<Self, Malformed> {
+        let mut pod = Self::at(template.clone())?;
+        for key in ["container", "script"] {
+            let Some(place) = template.get(key) else { continue };
+            let mut container = Container::at(place, "main")?;
+            let defaults = workflow.select(&format!("templateDefaults.{key}.volumeMounts.*"));
+            container.mounts.extend(defaults);
+            pod.containers.push(container);
+        }
+        if let Some(set) = template.get("containerSet") {
+            for place in set.mappings("containers")? {
+                let mut container = Container::at(place, "")?;
+                container.mounts.extend(set.mappings("volumeMounts")?);
+                pod.containers.push(container);
+            }
+        }
+        for place in template.mappings("sidecars")? {
+            let mut sidecar = Container::at(place, "")?;
+            if sidecar.place.is_true("mirrorVolumeMounts") {
+                sidecar = sidecar.exempt("it mirrors the main container's mounts");
+            }
+            pod.containers.push(sidecar);
+        }
+        pod.defaults.extend(workflow.get("templateDefaults"));
+        pod.defaults.push(workflow.clone());
+        for defaults in &pod.defaults {
+            pod.volumes.extend(defaults.mappings("volumes")?);
+        }
+        pod.claims = workflow.select("volumeClaimTemplates.*.metadata");
+        Ok(pod)
+    }
+
+    fn settings(&self, key: &'static str) -> impl Iterator<Item = &'a Value> {
+        let holders = [&self.spec].into_iter().chain(&self.defaults);
+        holders.map(move |holder| &holder.value[key]).filter(|value| !value.is_null())
+    }
+
+    /// Why none of its containers may be touched.
+    pub fn exemption(&self) -> Result<Option<String>, Malformed> {
+        let patches_shm = |patch: &Value| patch.as_str().is_some_and(|p| p.contains("dev/shm"));
+        Ok(if self.has_opted_out()? {
+            Some(format!("it is annotated {SWITCH}: disabled"))
+        } else if self.spec.is_true("hostIPC") {
+            Some("with hostIPC it has the node's /dev/shm, which a mount would hide".into())
+        } else if self.is_for_windows() {
+            Some("it runs on Windows, which has no /dev/shm".into())
+        } else if self.settings("podSpecPatch").any(patches_shm) {
+            Some("its podSpecPatch deals with /dev/shm".into())
+        } else {
+            None
+        })
+    }
+
+    /// The nearest annotation decides.
+    fn has_opted_out(&self) -> Result<bool, Malformed> {
+        let holders = ["annotations", "metadata.annotations", "podMetadata.annotations"];
+        let mut annotations =
+            self.spec.lineage().flat_map(|place| holders.map(|h| place.select(h))).flatten();
+        match annotations.find_map(|annotations| annotations.get(SWITCH)) {
+            None => Ok(false),
+            Some(switch) if switch.value == "enabled" => Ok(false),
+            Some(switch) if switch.value == "disabled" => Ok(true),
+            Some(switch) => Err(switch.malformed(format!(
+                "the annotation {SWITCH} must be `disabled` or `enabled`, not {}",
+                switch.value
+            ))),
+        }
+    }
+
+    fn is_for_windows(&self) -> bool {
+        let setting = |key| self.settings(key).next().unwrap_or(&Value::Null);
+        let demands_windows = |rule: &Value| {
+            OS_LABELS.iter().any(|label| rule["key"] == *label)
+                && rule["operator"] == "In"
+                && rule["values"].as_array().is_some_and(|values| values == &["windows"])
+        };
+        let admits_only_windows = |term: &Value| {
+            term["matchExpressions"].as_array().is_some_and(|all| all.iter().any(demands_windows))
+        };
+        let required =
+            &setting("affinity")["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+        setting("os")["name"] == "windows"
+            || OS_LABELS.iter().any(|label| setting("nodeSelector")[label] == "windows")
+            || (required["nodeSelectorTerms"].as_array())
+                .is_some_and(|terms| !terms.is_empty() && terms.iter().all(admits_only_windows))
+    }
+}

@@ -1,0 +1,188 @@
+//! Turns a plan into splices, and proves that they carry it out.
+//!
+//! A node that is used through aliases is edited once, where it is written. That is right if
+//! every use wants the same change, which the proof finds out.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::block::Block;
+use super::flow::Flow;
+use super::parse::each_document;
+use super::splice::{self, Splice};
+use super::tree::{Document, Mapping, Node, Shape, Trail};
+use super::{Refusal, Source};
+use crate::{Addition, Step};
+
+/// A written node, and the list in it or under it that grows.
+type Target = (*const Node, &'static str);
+
+struct Editor<'a> {
+    source: &'a Source,
+    document: &'a Document,
+    /// The mappings that lack a list, and are to get it.
+    gaining: HashSet<Target>,
+    edited: HashSet<Target>,
+    /// Each with the depth of its node.
+    splices: Vec<(Splice, usize)>,
+}
+
+pub(super) fn splices(
+    source: &Source,
+    document: &Document,
+    mut data: Value,
+    additions: &[Addition],
+) -> Result<Vec<Splice>, Refusal> {
+    let trails: Vec<_> = additions.iter().map(|a| document.root.follow(&a.holder)).collect();
+    let lacking = trails.iter().zip(additions).filter(|(t, a)| t.last.find(a.key).is_none());
+    let gaining = lacking.map(|(trail, addition)| (&raw const *trail.last, addition.key)).collect();
+    let mut editor = Editor { source, document, gaining, edited: HashSet::new(), splices: vec![] };
+    editor.refuse_contested_lists()?;
+    for (trail, addition) in trails.iter().zip(additions) {
+        let goes_first = editor.add(trail, addition)?;
+        intend(&mut data, addition, goes_first);
+    }
+    // Where several nodes end together, the innermost must be continued first.
+    editor.splices.sort_by_key(|(splice, depth)| (splice.range.start, Reverse(*depth)));
+    let splices: Vec<_> = editor.splices.drain(..).map(|(splice, _)| splice).collect();
+    match editor.reread(&splices) {
+        Some(result) if result == data => Ok(splices),
+        result => Err(editor.explain(additions, result.map(|result| difference(&result, &data)))),
+    }
+}
+
+impl Editor<'_> {
+    /// Returns whether the item goes first in its list.
+    fn add(&mut self, trail: &Trail, addition: &Addition) -> Result<bool, Refusal> {
+        let (source, key, item) = (self.source, addition.key, &addition.item);
+        let found = trail.last.find(key);
+        let repeated = found.as_ref().filter(|found| found.is_repeated).map(|found| found.entry);
+        if let Some(entry) = trail.repeated.or(repeated) {
+            let problem = format!("`{}` is given twice in this mapping. Keep one", entry.key);
+            return Err(source.refusal(entry.key_span.start, problem));
+        }
+        let holder = found.as_ref().map_or(trail.last, |found| found.holder);
+        let node = found.as_ref().map_or(holder, |found| found.entry.value.resolved());
+        let (block, flow) = (Block::like(source, &trail.nodes), Flow::like(source, holder));
+        let goes_first = matches!(node.shape, Shape::List { .. }) && !block.can_be_followed(node);
+        if !self.edited.insert((node, key)) {
+            return Ok(goes_first);
+        }
+        let is_in_block = holder.mapping().is_some_and(|mapping| !mapping.is_flow);
+        let splices = match &node.shape {
+            Shape::Mapping(mapping) if self.will_inherit(mapping, key) => vec![],
+            Shape::Mapping(mapping) if is_in_block => {
+                vec![block.add_list(node, mapping, key, item)]
+            }
+            Shape::Mapping(mapping) => {
+                let last =
+                    mapping.in_written_order().pop().map(|e| (e.key_span.start, e.value.end));
+                flow.append(node, last, Some(key), &vec![item.clone()].into())
+            }
+            Shape::List { is_flow: false, .. } => vec![block.add_item(node, item)],
+            Shape::List { items, .. } => {
+                flow.append(node, items.last().map(|last| (last.start, last.end)), None, item)
+            }
+            _ if is_in_block && node.start == node.end => vec![block.fill(holder, node, item)],
+            _ => vec![flow.fill(node, item)],
+        };
+        let depth = trail.nodes.len() + usize::from(found.is_some());
+        self.splices.extend(splices.into_iter().map(|splice| (splice, depth)));
+        Ok(goes_first)
+    }
+
+    fn will_inherit(&self, mapping: &Mapping, key: &'static str) -> bool {
+        mapping.bases().map(Node::resolved).any(|base| {
+            self.gaining.contains(&(base, key))
+                || base.mapping().is_some_and(|base| self.will_inherit(base, key))
+        })
+    }
+
+    /// In YAML a mapping's own key beats a merged one. In Kubernetes the later one does.
+    fn refuse_contested_lists(&self) -> Result<(), Refusal> {
+        for mapping in self.document.merging.iter().filter_map(|node| node.mapping()) {
+            for key in ["volumeMounts", "volumes"] {
+                let Some((own, merge)) = mapping.own(key).last().zip(mapping.merges.last()) else {
+                    continue;
+                };
+                let is_merged = || mapping.bases().any(|base| base.find(key).is_some());
+                if own.key_span.start < merge.key_span.start
+                    && (is_merged() || self.will_inherit(mapping, key))
+                {
+                    let problem = format!(
+                        "Kubernetes would let this merge key replace the `{key}` above it. Move \
+                         `<<` to the top of its mapping"
+                    );
+                    return Err(self.source.refusal(merge.key_span.start, problem));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The data of the edited document, if it is still one document.
+    fn reread(&self, splices: &[Splice]) -> Option<Value> {
+        let extent = &self.document.extent;
+        splice::fit(extent, splices).then_some(())?;
+        let edited = Source::of(splice::apply(&self.source.text, extent.clone(), splices));
+        let mut results = Vec::new();
+        let read = each_document(&edited, |document| {
+            results.push(document.root.data());
+            Ok(())
+        });
+        results.pop().filter(|_| read.is_ok() && results.is_empty())
+    }
+
+    /// Blames an alias on the way to the wrong data, or else on the way to an addition.
+    fn explain(&self, additions: &[Addition], wrong: Option<Vec<Step>>) -> Refusal {
+        let lists = additions.iter().map(|a| [&a.holder[..], &[Step::Key(a.key.into())]].concat());
+        let trails: Vec<_> =
+            wrong.into_iter().chain(lists).map(|path| self.document.root.follow(&path)).collect();
+        // What is merged may also be written in place, and then shares nothing itself.
+        let mut crossed = trails.iter().filter_map(|trail| trail.alias);
+        let Some(alias) = crossed.find(|node| matches!(node.shape, Shape::Alias(_))) else {
+            let problem = "cannot add /dev/shm to this layout without changing other data. \
+                           Add it by hand";
+            return self.source.refusal(trails.first().map_or(0, |trail| trail.at), problem);
+        };
+        let problem = format!(
+            "this alias or merge key shares the data at line {} between places that need \
+             different changes. Write it out in full here, or add /dev/shm by hand",
+            self.source.line_number(alias.resolved().start)
+        );
+        self.source.refusal(alias.start, problem)
+    }
+}
+
+/// Makes the addition to the data, which shares nothing.
+fn intend(data: &mut Value, addition: &Addition, goes_first: bool) {
+    let holder = addition.holder.iter().try_fold(data, |value, step| match step {
+        Step::Key(key) => value.get_mut(key),
+        Step::Index(index) => value.get_mut(index),
+    });
+    if let Some(Value::Object(holder)) = holder {
+        match holder.entry(addition.key).or_insert(Value::Null) {
+            Value::Array(items) if goes_first => items.insert(0, addition.item.clone()),
+            Value::Array(items) => items.push(addition.item.clone()),
+            nothing => *nothing = vec![addition.item.clone()].into(),
+        }
+    }
+}
+
+/// The path to the first place where two values part.
+fn difference(a: &Value, b: &Value) -> Vec<Step> {
+    let parting = match (a, b) {
+        (Value::Object(entries), _) => {
+            let entry = entries.iter().find(|(key, value)| **value != b[key]);
+            entry.map(|(key, value)| (Step::Key(key.clone()), value, &b[key]))
+        }
+        (Value::Array(a), Value::Array(b)) => {
+            let item = a.iter().zip(b).enumerate().find(|(_, (a, b))| a != b);
+            item.map(|(index, (a, b))| (Step::Index(index), a, b))
+        }
+        _ => None,
+    };
+    parting.map_or_else(Vec::new, |(step, a, b)| [vec![step], difference(a, b)].concat())
+}
