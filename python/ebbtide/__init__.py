@@ -42,11 +42,15 @@ __all__ = [
     "put",
 ]
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ebbtide import k8s as k8s
+else:
 
-def __getattr__(name: str) -> object:
-    """Makes `ebbtide.k8s` work without an import of its own, and cost nothing until then."""
-    if name != "k8s":
-        raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
-    import ebbtide.k8s
+    def __getattr__(name: str) -> object:
+        """Makes `ebbtide.k8s` work without an import of its own, and cost nothing until then."""
+        if name != "k8s":
+            raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
+        import ebbtide.k8s
 
-    return ebbtide.k8s
+        return ebbtide.k8s

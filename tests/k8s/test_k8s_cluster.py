@@ -72,6 +72,14 @@ def test_the_patched_core_kinds_are_accepted(cluster):
         assert '{"medium": "Memory", "sizeLimit": "1048577"}' in each
 
 
+def test_our_daemon_set_and_example_pod_are_accepted(cluster):
+    files = [ROOT / "packaging" / "kubernetes" / name for name in ["store.yaml", "pod.yaml"]]
+    stored = [cluster.create(text) for file in files for text in documents_of(file.read_text())]
+    assert [each["kind"] for each in stored] == ["Namespace", "ConfigMap", "DaemonSet", "Pod"]
+    # The namespace's security level must admit the DaemonSet's pods too.
+    cluster.admit(pod(stored[2]["spec"]["template"]["spec"]), "ebbtide")
+
+
 def test_the_server_reads_aliases_and_merge_keys_as_we_do(cluster):
     text = POD + "  containers:\n  - &a\n    name: a\n    image: i\n  - <<: *a\n    name: b\n"
     stored = cluster.create(k8s("patch", text=text).stdout, query="dryRun=All")["spec"]
