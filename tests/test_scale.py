@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+import ebbtide
 from support import KIB, descriptor_count, mappings, python, strace
 
 
@@ -141,3 +142,10 @@ def test_steady_state_makes_no_system_call(tmp_path, kind):
     calls = (tmp_path / "trace").read_text().split('"steady"')[1].split(os.linesep)[1:-1]
     # A process that is descheduled for a second loses its blocks, and asks once more.
     assert len(calls) < 100, calls[:20]
+
+
+def test_a_grant_is_used_up_though_many_earlier_blocks_are_still_in_transit(store):
+    queue, message = ebbtide.Queue(store=store), bytes(4000)
+    for _ in range(6400):
+        queue.put(message)
+    assert store.stats()["grants"] < 6400 / 32

@@ -13,8 +13,8 @@ use crate::units::KIB;
 const MAX_NOTES: usize = 16 * 1024;
 const MAX_SIZES: usize = 256;
 const SIZES_TRIED: usize = 32;
-/// How many blocks still held elsewhere to look past before asking for more.
-const HELD_SKIPPED: usize = 16;
+/// How many blocks still held elsewhere to look past, which costs less than asking for more.
+const HELD_SKIPPED: usize = 1024;
 const BATCH_BYTES: u64 = 256 * KIB;
 
 /// The block for an object: whole pages if it is large, and otherwise one of eight sizes for
@@ -32,7 +32,7 @@ pub(super) fn block_bytes(object_bytes: u64, page_bytes: u64, own_pages: bool) -
 struct Bucket {
     /// In the order that they were let go of here. Others may still hold them.
     sent: VecDeque<ObjectId>,
-    /// Seen unheld. Reused newest first, so that a surplus goes idle and is taken back.
+    /// Never sent, or seen unheld. Reused newest first, so that a surplus goes idle and is taken back.
     spare: Vec<ObjectId>,
     next_batch: u16,
 }
@@ -43,9 +43,13 @@ pub(super) struct Pool {
 }
 
 impl Pool {
+    /// A block that was never sealed, such as the rest of a grant, has no other holders to await.
     #[inline]
-    pub(super) fn add(&mut self, block: ObjectId, bytes: u64) {
-        let sent = &mut self.bucket(bytes).sent;
+    pub(super) fn add(&mut self, block: ObjectId, bytes: u64, was_sealed: bool) {
+        let Bucket { sent, spare, .. } = self.bucket(bytes);
+        if !was_sealed && spare.len() < MAX_NOTES {
+            return spare.push(block);
+        }
         if sent.len() == MAX_NOTES {
             sent.pop_front();
         }

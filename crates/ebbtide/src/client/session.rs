@@ -230,7 +230,8 @@ impl Session {
             slot.release(member.id, hold);
         }
         if holding.is_empty() && holding.recyclable_bytes > 0 {
-            local.pool.add(id, std::mem::take(&mut holding.recyclable_bytes));
+            let was_sealed = slot.state().is_sealed(id.generation());
+            local.pool.add(id, std::mem::take(&mut holding.recyclable_bytes), was_sealed);
         }
     }
 }

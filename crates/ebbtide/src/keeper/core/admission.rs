@@ -49,7 +49,10 @@ impl<H: Host> Keeper<'_, H> {
             return Ok(grant);
         }
         self.sweep();
-        self.take_idle(YIELD_IDLE_MS);
+        // For a batch of small blocks, slow producers would only keep taking each other's.
+        if count == 1 {
+            self.take_idle(YIELD_IDLE_MS);
+        }
         let warm =
             self.grant_warm(member, request, count).or_else(|| self.grant_warm(member, request, 1));
         if let Some(grant) = warm.or_else(|| self.grant_cold(member, request, count).ok()) {
