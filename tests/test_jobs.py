@@ -190,3 +190,23 @@ def test_daemon_threads_in_the_store_do_not_spoil_the_exit():
         time.sleep(0.1)
     """
     assert python(source).stderr == ""
+
+
+def test_a_daemon_stands_in_for_the_process_that_began_its_job():
+    source = """
+        import ebbtide, os, sys, time
+
+        first = os.getpid()
+        if os.fork():
+            sys.exit()
+        while os.getppid() == first:
+            time.sleep(0.01)
+        if not os.fork():
+            ebbtide.put("kept", name="note")
+            os._exit(0)
+        os.wait()
+        time.sleep(1.5)
+        print(ebbtide.get("note"))
+        """
+    result = python(source)
+    assert (result.stdout, result.stderr) == ("kept\n", "")

@@ -102,7 +102,8 @@ impl Job {
     /// Joins the job's own store, which lasts until the root and all members have gone.
     pub fn connect(self, launcher: &Launcher, patience: Patience<'_>) -> Result<Arc<Session>> {
         // On another machine the root is out of sight, and this process stands in for it.
-        let root = if self.root.is_visible() { self.root } else { ProcessId::current() };
+        let root =
+            if self.root.is_visible() { self.root.or_its_heir() } else { ProcessId::current() };
         let job = Self { root, ..self };
         job.start_and_join(
             Orders { secret: self.secret, root: Some(root), config: self.config },

@@ -38,9 +38,26 @@ impl ProcessId {
             Err(error) => matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
         }
     }
+
+    /// Once this ancestor of ours has exited, our topmost one that it left behind, such as a
+    /// daemon. Whoever adopted that one is older than both.
+    pub(crate) fn or_its_heir(self) -> Self {
+        if self.is_running() {
+            return self;
+        }
+        let parent = |pid: &u32| Some(parent_and_start_ticks(*pid).ok()?.0);
+        let is_younger =
+            |pid: &u32| *pid > 1 && start_ticks(*pid).is_ok_and(|t| t >= self.start_ticks);
+        let line = std::iter::successors(Some(std::process::id()), parent);
+        line.take_while(is_younger).last().map_or(self, Self::of)
+    }
 }
 
 fn start_ticks(pid: u32) -> io::Result<u64> {
+    Ok(parent_and_start_ticks(pid)?.1)
+}
+
+fn parent_and_start_ticks(pid: u32) -> io::Result<(u32, u64)> {
     let stat = fs::read(format!("/proc/{pid}/stat"))?;
     let stat = String::from_utf8_lossy(&stat);
     let fields: Vec<_> = stat.rsplit(')').next().unwrap_or("").split_ascii_whitespace().collect();
@@ -48,7 +65,9 @@ fn start_ticks(pid: u32) -> io::Result<u64> {
     let has_exited = fields.first() == Some(&"Z") && fields.get(17) == Some(&"1");
     let ticks = fields.get(19).and_then(|ticks| ticks.parse::<u64>().ok());
     // Plus one, because zero stands for "unknown".
-    ticks.filter(|_| !has_exited).map(|ticks| ticks + 1).ok_or(io::ErrorKind::NotFound.into())
+    let ticks = ticks.filter(|_| !has_exited).map(|ticks| ticks + 1);
+    let parent = fields.get(1).and_then(|pid| pid.parse().ok());
+    parent.zip(ticks).ok_or(io::ErrorKind::NotFound.into())
 }
 
 fn own_realm() -> u64 {
