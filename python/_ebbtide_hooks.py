@@ -90,8 +90,13 @@ def attach() -> None:
     if _summarised == str(os.getpid()):
         import atexit
 
-        # A container ends with its program, so the summary has to come out before that.
-        atexit.register(lambda: _summarised == str(os.getpid()) and report("exiting", True))
+        atexit.register(_await_summary)
+
+
+def _await_summary() -> None:
+    """A container ends with its program, so the summary has to come out before that."""
+    if _summarised == str(os.getpid()):
+        report("exiting", await_answer=True)
 
 
 def report(message: str, await_answer: bool = False) -> None:

@@ -28,6 +28,9 @@ pub(crate) enum Command {
         /// Serve a dashboard and /metrics, at a port on loopback or at HOST:PORT
         #[arg(long, value_name = "ADDR")]
         http: Option<crate::dashboard::Endpoint>,
+        /// End with what was carried, the peak memory, and any fallback
+        #[arg(long)]
+        summary: bool,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,

@@ -6,14 +6,15 @@ mod doctor;
 mod explain;
 mod k8s;
 mod monitor;
-mod notice;
 mod objects;
 mod report;
 mod run;
 mod serve;
+mod summary;
 mod survey;
 mod text;
 mod top;
+mod watcher;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -77,7 +78,9 @@ pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launche
 
 fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
     match command {
-        Command::Run { settings, http, command } => run::run(&settings, http, &command, launcher),
+        Command::Run { settings, http, summary, command } => {
+            run::run(&settings, http, summary, &command, launcher)
+        }
         Command::Serve(options) => serve::serve(&options),
         Command::Stats { target, json } => report::stats(&target, json),
         Command::Ls { target, json } => report::list(&target, json),

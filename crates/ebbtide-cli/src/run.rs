@@ -14,38 +14,43 @@ use ebbtide::internal::{
 
 use crate::arguments::Settings;
 use crate::dashboard::{self, Endpoint};
-use crate::{Failure, notice};
+use crate::summary::{SUMMARY_VARIABLE, Summary};
+use crate::{Failure, watcher};
 
 pub(crate) fn run(
     settings: &Settings,
     http: Option<Endpoint>,
+    wants_summary: bool,
     command: &[OsString],
     launcher: &Launcher,
 ) -> Result<(), Failure> {
     let (program, arguments) =
         command.split_first().ok_or(Failure::BadInput("no command given".into()))?;
     let job = Job::new(settings.config())?;
-    match Job::chosen_address() {
+    let own_store = match Job::chosen_address() {
         Some(address) if settings.are_given() => {
             return Err(Failure::BadInput(format!(
                 "--limit and --retain are for a private store, but {SOCKET_VARIABLE} names the one at \
                  {address}. Unset it, or drop the flags."
             )));
         }
-        Some(_) => {}
-        None => drop(job.connect(launcher, Patience::of(Duration::ZERO))?),
-    }
+        Some(_) => None,
+        None => job.connect(launcher, Patience::of(Duration::ZERO)).map(|_| Some(job))?,
+    };
     if let Some(endpoint) = http {
         dashboard::serve_job(&endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;
     }
     let watcher = job.address().to_string().replace('@', "") + "-run";
-    // The notice is a courtesy, and no reason to hold the program back.
-    let _ = notice::watch_for_attachment(&watcher);
-    let source = Command::new(program)
-        .args(arguments)
-        .env(JOB_VARIABLE, job.to_string())
-        .env(RUN_VARIABLE, &watcher)
-        .exec();
+    // It is a courtesy, and no reason to hold the program back.
+    let _ = watcher::watch(&watcher, wants_summary.then(|| Summary::new(own_store)));
+    let mut command = Command::new(program);
+    command.args(arguments).env(JOB_VARIABLE, job.to_string()).env(RUN_VARIABLE, &watcher);
+    if wants_summary {
+        command.env(SUMMARY_VARIABLE, std::process::id().to_string());
+    } else {
+        command.env_remove(SUMMARY_VARIABLE);
+    }
+    let source = command.exec();
     report_attachment(watcher.as_bytes());
     Err(Failure::Exec { program: program.clone(), source })
 }
