@@ -4,9 +4,9 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-import ebbtide.numpy
 import numpy as np
 
+import ebbtide.numpy
 from harness import KIB, MIB, heading, row, seconds_per_call, size_text, time_text
 
 

@@ -65,9 +65,8 @@ def once(prefix: list[str], workload: str, environment: dict[str, str]) -> tuple
 
 def loaders() -> None:
     print("\n### Loaders, in batches a second\n")
-    print(
-        "| Workload | Stock | ebbtide | Times stock | Target | Without the heap | Peak MiB, stock | Peak MiB, ebbtide |"
-    )
+    print("| Workload | Stock | ebbtide | Times stock | Target | Without the heap ", end="")
+    print("| Peak MiB, stock | Peak MiB, ebbtide |")
     print("| --- " * 8 + "|")
     ways = [([], {}), (EBBTIDE_RUN, {}), (EBBTIDE_RUN, STOCK_HEAP)]
     for workload, target in TARGETS.items():
@@ -83,7 +82,8 @@ def loaders() -> None:
         speed_mark = "" if ours >= target * stock else " **missed**"
         memory_mark = "" if our_peak <= 1.25 * stock_peak else " **over 1.25 times**"
         print(
-            f"| `{workload}` | {stock:,.1f} | {ours:,.1f} | {ours / stock:.2f} | ≥ {target}{speed_mark} "
-            f"| {untuned / stock:.2f} | {stock_peak:.0f} | {our_peak:.0f}{memory_mark} |",
+            f"| `{workload}` | {stock:,.1f} | {ours:,.1f} | {ours / stock:.2f} "
+            f"| ≥ {target}{speed_mark} | {untuned / stock:.2f} "
+            f"| {stock_peak:.0f} | {our_peak:.0f}{memory_mark} |",
             flush=True,
         )

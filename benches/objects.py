@@ -20,16 +20,12 @@ def small() -> None:
     store = ebbtide.connect()
     for nbytes, target in SMALL.items():
         array = array_at(nbytes, 0)
-        ours, theirs = seconds_per_call(
-            lambda array=array: store.get(store.put(array)), peers.iceoryx2_round_trip(array)
+        ours, arrays, pointers = seconds_per_call(
+            lambda array=array: store.get(store.put(array)), *peers.iceoryx2_round_trips(array)
         )
-        row(
-            size_text(nbytes),
-            time_text(ours),
-            f"iceoryx2 {time_text(theirs)}",
-            theirs / ours,
-            f">= {target}",
-        )
+        start = size_text(nbytes), time_text(ours)
+        row(*start, f"iceoryx2 {time_text(arrays)}", arrays / ours, f">= {target}")
+        row(*start, f"iceoryx2, pointers only {time_text(pointers)}", pointers / ours)
     with peers.local_ray() as ray:
         for nbytes in SMALL:
             array = array_at(nbytes, 0)

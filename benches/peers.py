@@ -11,8 +11,11 @@ import numpy as np
 from harness import GIB
 
 
-def iceoryx2_round_trip(array: np.ndarray) -> Callable[[], None]:
-    """Raw bytes, with no dtype or shape, through memory that is allocated once."""
+def iceoryx2_round_trips(array: np.ndarray) -> tuple[Callable[[], None], Callable[[], None]]:
+    """From an array to an array, and from a known address to a sample that is never looked at.
+
+    Neither carries a dtype or a shape, and both use memory that is allocated once.
+    """
     import iceoryx2
 
     iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
@@ -26,14 +29,23 @@ def iceoryx2_round_trip(array: np.ndarray) -> Callable[[], None]:
     publisher = service.publisher_builder().initial_max_slice_len(array.nbytes).create()
     subscriber = service.subscriber_builder().create()
     address, nbytes, copy = array.ctypes.data, array.nbytes, ctypes.memmove
+    at, view, dtype = (ctypes.c_uint8 * nbytes).from_address, np.frombuffer, array.dtype
 
-    def round_trip(_keep: object = (node, service, array)) -> None:
+    def arrays(_keep: object = (node, service)) -> None:
+        sample = publisher.loan_slice_uninit(nbytes)
+        view(at(sample.payload_ptr), dtype)[...] = array
+        sample.assume_init().send()
+        received = subscriber.receive()
+        view(at(received.payload_ptr), dtype)
+        received.delete()
+
+    def pointers() -> None:
         sample = publisher.loan_slice_uninit(nbytes)
         copy(sample.payload_ptr, address, nbytes)
         sample.assume_init().send()
         subscriber.receive().delete()
 
-    return round_trip
+    return arrays, pointers
 
 
 @contextlib.contextmanager

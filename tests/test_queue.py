@@ -23,6 +23,8 @@ from support import (
     keeper_of,
     kernel_bytes,
     kill_keeper,
+    need_modules,
+    python,
 )
 
 
@@ -241,3 +243,88 @@ def test_a_waiting_receiver_learns_of_the_keepers_death(store, fork):
     os.kill(keeper_of(store), signal.SIGKILL)
     with pytest.raises(ebbtide.StoreGone):
         receiver.result()
+
+
+class _Hook:
+    """Calls `action` while it is pickled."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def __reduce__(self):
+        self.action()
+        return int, ()
+
+
+def test_an_interrupted_put_leaves_nothing(store, fork):
+    queue = ebbtide.Queue(1, store=store)
+
+    def fill_and_interrupt():
+        queue.put(0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+
+    def send():
+        with pytest.raises(KeyboardInterrupt):
+            queue.put([np.ones(MIB), store.put(1), _Hook(fill_and_interrupt)])
+
+    fork(send).finish()
+    assert queue.get() == 0 and eventually(lambda: store.stats()["objects"] == 0, 5)
+
+
+def test_a_child_forked_during_a_put_does_not_cancel_it(store, fork):
+    queue = ebbtide.Queue(store=store)
+
+    def fail_in_a_child():
+        if not (child := os.fork()):
+            raise ChildProcessError
+        os.waitpid(child, 0)
+
+    def send():
+        try:
+            queue.put([store.put(pattern(1, MIB)), _Hook(fail_in_a_child)])
+        except ChildProcessError:
+            os._exit(0)
+
+    fork(send).finish()
+    churn(store, MIB)
+    assert is_pattern(store.get(queue.get()[0]), 1)
+
+
+def test_closing_a_queue_spares_the_message_that_is_being_received(store):
+    global _closing
+    _closing = ebbtide.Queue(store=store), store
+    _closing[0].put([_CloseOnArrival(), store.put(pattern(1, MIB))])
+    assert is_pattern(store.get(_closing[0].get()[1]), 1)
+
+
+class _CloseOnArrival:
+    def __reduce__(self):
+        return _close_and_churn, ()
+
+
+def _close_and_churn():
+    _closing[0].close()
+    churn(_closing[1], MIB)
+
+
+def test_any_tensor_is_copied_and_outlasts_its_sender():
+    need_modules("torch")
+    source = """
+        import ebbtide, os, torch
+
+        def tensors():
+            dense = torch.arange(6.0).reshape(2, 3)
+            return [dense.to_sparse(), dense.clone().requires_grad_(), torch.nn.Parameter(dense)]
+
+        queue = ebbtide.Queue()
+        if not os.fork():
+            queue.put(sent := tensors())
+            os._exit(sent[1].is_shared())
+        assert os.wait()[1] == 0
+        for got, wanted in zip(queue.get(), tensors(), strict=True):
+            for feature in (type, lambda t: (t.layout, t.requires_grad, t.to_dense().tolist())):
+                assert feature(got) == feature(wanted)
+        print("same")
+        """
+    assert python(source).stdout == "same\n"

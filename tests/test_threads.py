@@ -178,3 +178,30 @@ def test_a_fork_during_another_threads_first_calls():
     """
     for _ in range(3):
         python(source)
+
+
+@kinds
+def test_a_child_forked_by_a_signal_handler_leaves_the_call_to_its_parent(waits, fork, kind):
+    store, (wait, end) = waits[0], waits[1][kind]
+
+    def waiter():
+        parent, statuses = os.getpid(), []
+
+        def handle(*_):
+            if child := os.fork():
+                statuses.append(os.waitpid(child, 0)[1])
+                end()
+
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.15)
+        try:
+            wait()
+        except ebbtide.Error as error:
+            if os.getpid() == parent:
+                raise
+            os._exit(0 if "forked" in str(error) and store.get(store.put(7)) == 7 else 1)
+        if os.getpid() != parent:
+            os._exit(2)
+        return statuses
+
+    assert fork(waiter).finish() == [0]

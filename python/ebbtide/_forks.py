@@ -11,6 +11,8 @@ import threading
 
 # The extension holds this while it fills a cache.
 loading = threading.RLock()
+# Tells a forked child from its parent, with no system call.
+lineage = 0
 
 
 def _wait_for_loading() -> None:
@@ -21,6 +23,12 @@ def _wait_for_loading() -> None:
         loading.acquire()
 
 
+def _enter_child() -> None:
+    global lineage
+    lineage += 1
+    loading.release()
+
+
 os.register_at_fork(
-    before=_wait_for_loading, after_in_parent=loading.release, after_in_child=loading.release
+    before=_wait_for_loading, after_in_parent=loading.release, after_in_child=_enter_child
 )

@@ -11,7 +11,6 @@ from types import GenericAlias
 from typing import Any
 
 from ebbtide import _connect
-from ebbtide._errors import Error
 from ebbtide._native import Channel, Store
 from ebbtide._transport import Lane, Parcel
 
@@ -49,19 +48,18 @@ class Queue:
         is_sent = channel.put_plain(obj, wait)
         if is_sent is None:
             parcel = Parcel(lane, 5, _MEMORY_TIMEOUT if wait is None else _left(wait, started))
-            stream = parcel.pack(obj)
             try:
-                is_sent = channel.put_pickle(stream, wait and _left(wait, started))
-            except Error:
-                parcel.cancel()
-                raise
-            if not is_sent:
+                stream = parcel.pack(obj)
+                is_sent = channel.put_pickle(stream, parcel.tickets, wait and _left(wait, started))
+            finally:
                 parcel.cancel()
         if not is_sent:
             raise queue.Full
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        message = self._open_ends()[0].get(_wait(block, timeout))
+        # Kept to the end: the pickle's tickets last only while the queue does.
+        channel, _ = self._open_ends()
+        message = channel.get(_wait(block, timeout))
         if message is None:
             raise queue.Empty
         value, is_pickle = message

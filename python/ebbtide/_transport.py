@@ -9,12 +9,13 @@ import copyreg
 import io
 import multiprocessing
 import pickle
+import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from ebbtide import _leaves, _native, _notices, _tensors
+from ebbtide import _forks, _leaves, _native, _notices, _tensors
 from ebbtide._errors import Error
 from ebbtide._native import Buffer, Ref, Scope
 
@@ -25,6 +26,8 @@ LARGE_BYTES = 64 * 1024
 
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
+# A store, and a ticket of that store.
+_Ticket = tuple[tuple[int, bytes], bytes]
 # Which blobs, and then a ticket for them, or their bytes.
 _Shipment = tuple[list[int], bytes | list[bytes]]
 
@@ -69,7 +72,11 @@ class Lane:
 class Parcel:
     """One value on its way. `cancel` frees what it holds if it is not sent after all."""
 
-    __slots__ = ("_fallback", "_lane", "_protocol", "_tickets", "_timeout", "leaves")
+    # Defaults, so that a message with nothing to carry costs no more than it does without us.
+    _fallback: str | None = None
+    _nbytes = 0
+    _lineage = 0
+    _taken: _leaves.Leaves | None = None
 
     def __init__(
         self, lane: Lane, protocol: int | None = None, timeout: float | None = 0.0
@@ -77,47 +84,56 @@ class Parcel:
         self._lane = lane
         self._protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
         self._timeout = timeout
-        self._tickets: list[tuple[Any, bytes]] = []
-        self._fallback: str | None = None
-        self.leaves: _leaves.Leaves | None = None
+        self.tickets: list[_Ticket] = []
 
     def pack(self, value: object) -> memoryview:
         try:
             stream = self.pickle(value)
-            return stream if self.leaves is None else self._wrap(stream, self.leaves)
+            if self._taken is not None:
+                stream = self._wrap(stream, self._taken)
+            if self._nbytes and self._lane.falls_back:
+                _notices.count_batch(self._nbytes, self._fallback)
+                if multiprocessing.parent_process() is not None:
+                    _native.note_batch(self._nbytes)
+            return stream
         except BaseException:
             self.cancel()
             raise
 
     def cancel(self) -> None:
-        while self._tickets:
+        # A child that was forked meanwhile leaves them to its parent.
+        while self.tickets and self._lineage == _forks.lineage:
             try:
-                _native.redeem_ref(*self._tickets.pop())
+                _native.redeem_ref(*self.tickets.pop())
             except Error:
                 continue  # It ends with the lane anyway.
 
     def pickle(self, value: object) -> memoryview:
         file = io.BytesIO()
         pickler = pickle.Pickler(file, self._protocol)
-        reducers: dict[type, Any] = {**copyreg.dispatch_table, **_STOCK_REDUCERS}
+        reducers: dict[type, Any] = copyreg.dispatch_table | _STOCK_REDUCERS
         reducers[Ref] = self.reduce_ref
         # A program's own reducer for arrays stays in charge.
         reducers.setdefault(_leaves.array_type() or Ref, self.reduce_array)
         if self._lane.carries_tensors and (tensor := _tensors.tensor_type()):
             reducers[tensor] = self._reduce_tensor
+            if not self._lane.falls_back:
+                reducers[sys.modules["torch"].UntypedStorage] = _reduce_storage
         pickler.dispatch_table = reducers
         pickler.dump(value)
         return file.getbuffer()
 
     def reduce_ref(self, ref: Ref) -> _leaves.Reduced:
-        self._tickets.append(ref._issue(self._lane.scope))
-        return _native.redeem_ref, self._tickets[-1]
+        return _native.redeem_ref, self._note(ref._issue(self._lane.scope))
 
     def reduce_array(self, array: Any) -> Any:
         dtype, flags = array.dtype, array.flags
         is_plain = dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous
-        if array.nbytes < self._lane.min_array_bytes and is_plain and flags.writeable:
-            return _small_array, (array.tobytes(), dtype.char, array.shape)
+        if is_plain and flags.writeable:
+            if array.nbytes < self._lane.min_array_bytes:
+                return _small_array, (array.tobytes(), dtype.char, array.shape)
+            if ticket := self._send_plain(array):
+                return _native.receive_plain, ticket
         if _leaves.has_flat_bytes(dtype):
             # In a pipe's place, an array must arrive as pickling would leave it. That swaps the
             # bytes of some foreign-endian arrays, and keeps some arrays read-only.
@@ -128,15 +144,40 @@ class Parcel:
                 return _read_only, (_Call(*self._found().take_array(array)),)
         return array.__reduce_ex__(self._protocol)
 
+    def _send_plain(self, array: Any) -> _Ticket | None:
+        """The short way for the commonest arrays. `None` leaves one to the general way."""
+        if self._fallback is not None or reserved_for(array) is not None:
+            return None
+        try:
+            ticket = self._lane.scope.send_plain(array, self._timeout)
+        except Error as error:
+            self._fall_back(error)
+            return None
+        if ticket is None:
+            return None
+        self._nbytes += array.nbytes
+        return self._note((self._lane.whereabouts, ticket))
+
+    def _note(self, ticket: _Ticket) -> _Ticket:
+        if not self.tickets:
+            self._lineage = _forks.lineage
+        self.tickets.append(ticket)
+        return ticket
+
+    def _fall_back(self, error: Error) -> None:
+        if not self._lane.falls_back:
+            raise error
+        self._fallback = str(error)
+
     def _reduce_tensor(self, tensor: Any) -> Any:
         if _tensors.is_plain(tensor) and not (tensor.requires_grad or tensor.is_shared()):
             return self._found().take_tensor(tensor)
         return _STOCK_REDUCERS[type(tensor)](tensor)
 
     def _found(self) -> _leaves.Leaves:
-        if self.leaves is None:
-            self.leaves = _leaves.Leaves()
-        return self.leaves
+        if self._taken is None:
+            self._taken = _leaves.Leaves()
+        return self._taken
 
     def _wrap(self, stream: memoryview, leaves: _leaves.Leaves) -> memoryview:
         manifest, blobs = leaves.finish(), leaves.blobs
@@ -150,10 +191,7 @@ class Parcel:
             parts = [blobs[number] for number in small]
             is_tiny = sum(sizes[number] for number in small) < SMALL_BYTES
             shipments.append((small, _inline(parts) if is_tiny else self._send(parts)))
-        if self._lane.falls_back:
-            _notices.count_batch(sum(sizes), self._fallback)
-            if multiprocessing.parent_process() is not None:
-                _native.note_batch(sum(sizes))
+        self._nbytes += sum(sizes)
         contents = self._lane.whereabouts, bytes(stream), manifest, shipments, self._fallback
         return memoryview(pickle.dumps(_Call(_open, contents), 5))
 
@@ -164,18 +202,16 @@ class Parcel:
         _reserved.pop(buffer.address, None)
         ticket = self._lane.scope.send_in_place(buffer)
         if ticket is not None:
-            self._tickets.append((self._lane.whereabouts, ticket))
+            self._note((self._lane.whereabouts, ticket))
         return ticket
 
     def _send(self, parts: list[Any]) -> bytes | list[bytes]:
         try:
             ticket = self._lane.scope.send(parts, self._timeout)
         except Error as error:
-            if not self._lane.falls_back:
-                raise
-            self._fallback = str(error)
+            self._fall_back(error)
             return _inline(parts)
-        self._tickets.append((self._lane.whereabouts, ticket))
+        self._note((self._lane.whereabouts, ticket))
         return ticket
 
 
@@ -187,6 +223,19 @@ class _Call:
 
     def __reduce__(self) -> _leaves.Reduced:
         return self._reduced
+
+
+def _reduce_storage(storage: Any) -> Any:
+    """Copies the data of any other tensor too. torch's way needs /dev/shm and a live sender."""
+    if storage.device.type != "cpu" or storage.is_shared():
+        return _STOCK_REDUCERS[type(storage)](storage)
+    torch = sys.modules["torch"]
+    as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return _storage_of, (as_bytes,)
+
+
+def _storage_of(tensor: Any) -> Any:
+    return tensor.untyped_storage()
 
 
 def _inline(parts: list[Any]) -> list[bytes]:

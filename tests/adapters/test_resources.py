@@ -97,7 +97,10 @@ def test_exiting_mid_epoch_is_quiet_and_leaves_nothing(tmp_path, framework):
         """
     then_look = """
         "$@" || exit
-        for try in $(seq 100); do grep -qs memfd:ebbtide /proc/[0-9]*/maps || break; sleep 0.05; done
+        for try in $(seq 100); do
+          grep -qs memfd:ebbtide /proc/[0-9]*/maps || break
+          sleep 0.05
+        done
         grep -ls memfd:ebbtide /proc/[0-9]*/maps; ls /dev/shm
         """
     program = loader_program(tmp_path, framework, main)

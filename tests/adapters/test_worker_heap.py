@@ -15,10 +15,14 @@ PROGRAM = """
     def samples():
         return [np.ones(60_000) for _ in range(160)]
 
+    lasting = concurrent.futures.ThreadPoolExecutor(1)
+
     def batch():
         if sys.argv[1] == "thread":
             with concurrent.futures.ThreadPoolExecutor(1) as threads:
                 made = threads.submit(samples).result()
+        elif sys.argv[1] == "lasting thread":
+            made = lasting.submit(samples).result()
         else:
             made = samples()
         return np.stack(made[:80]), os.getpid(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -44,7 +48,7 @@ def measure(directory, where, **environment):
     return json.loads(run(command, env={"PYTHONPATH": str(ROOT / "tests"), **environment}).stdout)
 
 
-@pytest.mark.parametrize("where", ["main", "thread"])
+@pytest.mark.parametrize("where", ["main", "thread", "lasting thread"])
 def test_the_heap_fits_the_churn_and_then_goes_back(tmp_path, where):
     faults_per_batch, busy_bytes, resting_bytes = measure(tmp_path, where)
     assert faults_per_batch < 500

@@ -98,6 +98,19 @@ pub(crate) fn duration(what: &str, seconds: Option<f64>) -> PyResult<Option<Dura
     }
 }
 
+/// Runs signal handlers in the middle of a call. A child that one of them forks must not go on
+/// with it, since the connection and the block in use are its parent's.
+pub(crate) fn handle_signals(py: Python<'_>) -> PyResult<()> {
+    let pid = std::process::id();
+    py.check_signals()?;
+    if pid == std::process::id() {
+        return Ok(());
+    }
+    Err(errors::Error::new_err(
+        "a signal handler forked during this call, which only the parent finishes",
+    ))
+}
+
 /// Runs `work` without the GIL, letting signal handlers run whenever it checks its patience.
 pub(crate) fn blocking<T: Send>(
     py: Python<'_>,
@@ -107,7 +120,7 @@ pub(crate) fn blocking<T: Send>(
     py.detach(|| {
         let raised = Cell::new(None);
         let interrupted = || {
-            let handled = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
+            let handled = Python::try_attach(handle_signals).unwrap_or(Ok(()));
             handled.map_err(|error| raised.set(Some(error))).is_err()
         };
         let result = work(Patience::new(timeout, &interrupted));

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use ebbtide::Queue;
 use ebbtide::internal::{self, RawDraft};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::buffer::Access;
 use crate::calls::{DEFAULT_TIMEOUT_SECONDS, OrRaise, blocking, duration};
@@ -97,17 +98,24 @@ impl Channel {
         if !self.has_room_within(py, budget)? {
             return Ok(Some(false));
         }
-        let draft = values::write_plain(self.0.session(), value, budget.for_memory())?;
+        let draft = values::copy_plain(self.0.session(), value, budget.for_memory())?;
         draft.map(|draft| self.send(py, draft, budget)).transpose()
     }
 
-    fn put_pickle(&self, pickle: Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<bool> {
+    /// Empties `tickets` once the pickle is sent, in a step that no interrupt can split.
+    fn put_pickle(
+        &self,
+        pickle: Bound<'_, PyAny>,
+        tickets: &Bound<'_, PyList>,
+        timeout: Option<f64>,
+    ) -> PyResult<bool> {
         let (py, budget) = (pickle.py(), Budget::new(timeout)?);
-        self.send(
-            py,
-            values::write_parts(py, self.0.session(), &[pickle], budget.for_memory())?,
-            budget,
-        )
+        let draft = values::write_parts(py, self.0.session(), &[pickle], budget.for_memory())?;
+        let is_sent = self.send(py, draft, budget)?;
+        if is_sent {
+            tickets.del_slice(0, tickets.len())?;
+        }
+        Ok(is_sent)
     }
 
     /// `None` if nothing came in time; otherwise a value, and whether it is a pickle.

@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ebbtide_memory::Gauge;
@@ -23,6 +24,9 @@ const MOST_KEPT_BYTES: u64 = 1024 * MIB;
 /// The size of the heaps that make up a thread's arena.
 const THREAD_HEAP_BYTES: u64 = 64 * MIB;
 const DEFAULT_TOP_PAD_BYTES: u64 = 128 * 1024;
+const ARENA_WORTH_TRIMMING_BYTES: u64 = 2 * MIB;
+/// The smallest `free` at which glibc thinks of trimming.
+const TRIMMING_FREE_BYTES: usize = 64 * 1024;
 const WATCH_PAUSE: Duration = Duration::from_millis(250);
 const IDLE_PAUSES: u32 = 8;
 
@@ -62,6 +66,15 @@ pub(crate) fn note_batch(batch_bytes: u64) {
     keep(wanted);
 }
 
+/// Called before a worker starts many threads that allocate samples. With an arena each, every
+/// thread would keep as much as it ever needed at once.
+#[pyfunction]
+pub(crate) fn share_one_arena() {
+    if is_ours_to_tune() {
+        set(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Lives only while the thresholds are raised. It touches no Python object.
 fn watch() {
     let (gauge, mut seen, mut idle_pauses) = (Gauge::of_this_process(), 0, 0);
@@ -75,6 +88,7 @@ fn watch() {
         }
     }
     give_back();
+    trim_thread_arenas();
     WATCHED_PID.store(0, Relaxed);
 }
 
@@ -95,6 +109,49 @@ fn give_back() {
     set(libc::M_MMAP_THRESHOLD, GLIBC_MMAP_BYTES);
     // SAFETY: it takes the allocator's locks, and releases only free memory.
     unsafe { libc::malloc_trim(0) };
+}
+
+/// `malloc_trim` leaves the top of each thread's arena, which only a `free` in that arena
+/// returns. A new thread is given an unused arena, or each in turn once no more may be made.
+fn trim_thread_arenas() {
+    let arenas = arena_sizes();
+    if arenas.iter().skip(1).all(|bytes| *bytes < ARENA_WORTH_TRIMMING_BYTES) {
+        return;
+    }
+    set(libc::M_ARENA_MAX, arenas.len() as u64);
+    set(libc::M_TRIM_THRESHOLD, DEFAULT_TOP_PAD_BYTES);
+    visit_arenas(2 * arenas.len());
+    set(libc::M_TRIM_THRESHOLD, 2 * GLIBC_MMAP_BYTES);
+}
+
+/// Each thread starts the next, so that all have their arenas at once.
+fn visit_arenas(threads: usize) {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(TRIMMING_FREE_BYTES)));
+    if threads > 0 {
+        let next = std::thread::Builder::new().stack_size(64 * 1024);
+        let _ = next.spawn(move || visit_arenas(threads - 1)).map(JoinHandle::join);
+    }
+}
+
+/// How much each arena has taken from the kernel, the main one first.
+fn arena_sizes() -> Vec<u64> {
+    let (mut text, mut len) = (std::ptr::null_mut(), 0);
+    // SAFETY: closing the stream leaves `len` bytes at `text`, which are ours to free.
+    let report = unsafe {
+        let stream = libc::open_memstream(&raw mut text, &raw mut len);
+        if stream.is_null() {
+            return Vec::new();
+        }
+        libc::malloc_info(0, stream);
+        libc::fclose(stream);
+        let report = (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned());
+        libc::free(text.cast());
+        report.unwrap_or_default()
+    };
+    let size = |arena: &str| {
+        arena.split_once(r#"<system type="current" size=""#)?.1.split('"').next()?.parse().ok()
+    };
+    report.split("<heap ").skip(1).filter_map(size).collect()
 }
 
 fn set(parameter: c_int, bytes: u64) -> bool {

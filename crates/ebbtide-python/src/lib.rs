@@ -1,5 +1,6 @@
 //! `ebbtide._native`: the store's fast paths, and what the Python package builds on.
 
+mod allocator;
 mod arrays;
 mod buffer;
 mod calls;
@@ -32,20 +33,24 @@ fn main(py: Python<'_>, command_line: Vec<OsString>, launcher: Vec<OsString>) ->
 mod heap {
     #[pyo3::pyfunction]
     pub(crate) fn note_batch(_batch_bytes: u64) {}
+
+    #[pyo3::pyfunction]
+    pub(crate) fn share_one_arena() {}
 }
 
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use super::{
+        allocator::{numpy_handler, set_numpy_handler},
         buffer::Buffer,
         channel::Channel,
         draft::Draft,
-        heap::note_batch,
+        heap::{note_batch, share_one_arena},
         k8s::plan_shm,
         main,
         refs::{Ref, load_ref, redeem_ref},
-        scope::{Scope, receive},
+        scope::{Scope, receive, receive_plain},
         sessions::{connect, derive_job, is_job, rejoin},
         store::Store,
     };

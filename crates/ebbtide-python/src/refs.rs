@@ -15,21 +15,29 @@ use crate::sessions::{self, Whereabouts};
 pub(crate) struct Ref {
     store_id: u64,
     id: ObjectId,
-    /// Empty if it was unpickled before this process could reach its store.
-    held: OnceLock<ebbtide::Ref>,
+    /// `None` if it was unpickled before this process could reach its store.
+    held: Option<ebbtide::Ref>,
+    /// Then, its hold from the first use on.
+    revived: OnceLock<Box<ebbtide::Ref>>,
 }
 
 impl From<ebbtide::Ref> for Ref {
     #[inline]
     fn from(held: ebbtide::Ref) -> Self {
-        Self { store_id: held.session().store_id(), id: held.id(), held: held.into() }
+        let (store_id, id) = (held.session().store_id(), held.id());
+        Self { store_id, id, held: Some(held), revived: OnceLock::new() }
     }
 }
 
 impl Ref {
     #[inline]
+    fn held_already(&self) -> Option<&ebbtide::Ref> {
+        self.held.as_ref().or_else(|| self.revived.get().map(Box::as_ref))
+    }
+
+    #[inline]
     pub(crate) fn held(&self) -> PyResult<&ebbtide::Ref> {
-        if let Some(held) = self.held.get() {
+        if let Some(held) = self.held_already() {
             return Ok(held);
         }
         let session = Session::find(self.store_id).ok_or_else(|| {
@@ -38,7 +46,7 @@ impl Ref {
             )
         })?;
         let held = session.revive(self.id).or_raise()?;
-        Ok(self.held.get_or_init(|| held))
+        Ok(self.revived.get_or_init(|| held.into()))
     }
 }
 
@@ -71,7 +79,7 @@ impl Ref {
 
     /// A plain pickle keeps nothing alive, and has no secret in it.
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let address = self.held.get().map(|held| held.session().address());
+        let address = self.held_already().map(|held| held.session().address());
         let path =
             address.filter(|address| matches!(address, Address::Path(_))).map(Address::to_bytes);
         let load = py.import("ebbtide._native")?.getattr("load_ref")?;
@@ -115,7 +123,7 @@ pub(crate) fn load_ref(
     match sessions::reach(py, store_id, &address) {
         Ok(session) => session.revive(id).map(Ref::from).or_raise(),
         Err(error) if error.is_instance_of::<errors::StoreGone>(py) => {
-            Ok(Ref { store_id, id, held: OnceLock::new() })
+            Ok(Ref { store_id, id, held: None, revived: OnceLock::new() })
         }
         Err(error) => Err(error),
     }

@@ -1,14 +1,16 @@
 //! Sending bytes through the store, while a ticket goes down somebody else's pipe.
 
-use ebbtide::internal::{self, Address, Contents, Layout, Ticket};
+use ebbtide::internal::{self, Address, Contents, Layout, Object, Ticket};
 use pyo3::prelude::*;
 
+use crate::allocator;
 use crate::buffer::{Access, Buffer};
-use crate::calls::{NO_WAIT, OrRaise, blocking, duration};
+use crate::calls::{NO_WAIT, OrRaise, blocking, duration, errors};
 use crate::refs;
 use crate::sessions::{self, Whereabouts};
+use crate::source::Source;
 use crate::store::Store;
-use crate::values;
+use crate::values::{self, Value};
 
 /// Whatever was sent in a scope and never received is freed with the scope's last handle.
 #[pyclass(module = "ebbtide._native", frozen)]
@@ -58,9 +60,24 @@ impl Scope {
         parts: Vec<Bound<'_, PyAny>>,
         timeout: Option<f64>,
     ) -> PyResult<Vec<u8>> {
-        let mut draft =
-            values::write_parts(py, self.0.0.session(), &parts, duration("timeout", timeout)?)?;
+        let session = self.0.0.session();
+        if let [part] = &parts[..]
+            && let Some(loan) = allocator::send_loan(session, &Source::of(part)?, Contents::Lent)
+        {
+            return self.ticket_for(&loan);
+        }
+        let mut draft = values::write_parts(py, session, &parts, duration("timeout", timeout)?)?;
         self.ticket_for(&draft.seal().or_raise()?)
+    }
+
+    /// A ticket for `receive_plain`. `None` for a value that needs more than the shared layout.
+    fn send_plain(
+        &self,
+        value: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Option<Vec<u8>>> {
+        let draft = values::copy_plain(self.0.0.session(), value, duration("timeout", timeout)?)?;
+        draft.map(|mut draft| self.ticket_for(&draft.seal().or_raise()?)).transpose()
     }
 
     /// Memory to build in, which `send_in_place` then sends without a copy.
@@ -80,16 +97,33 @@ impl Scope {
     }
 }
 
+fn redeem_message(py: Python<'_>, store: &Whereabouts, ticket: &[u8]) -> PyResult<Object> {
+    let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
+    let patience = internal::Patience::new(None, &|| false);
+    session.redeem_once(Ticket::from_bytes(ticket).or_raise()?, patience).or_raise()
+}
+
+/// The writable array that a ticket from `send_plain` stands for.
+#[pyfunction]
+pub(crate) fn receive_plain<'py>(
+    py: Python<'py>,
+    store: Whereabouts,
+    ticket: &[u8],
+) -> PyResult<Bound<'py, PyAny>> {
+    match values::read(py, redeem_message(py, &store, ticket)?, Access::Sole, true)? {
+        Value::Plain(value) => Ok(value),
+        Value::Parts(_) => Err(errors::ProtocolError::new_err("the ticket is not for an array")),
+    }
+}
+
 /// The parts that a ticket stands for, as writable buffers.
 #[pyfunction]
 pub(crate) fn receive(py: Python<'_>, store: Whereabouts, ticket: &[u8]) -> PyResult<Vec<Buffer>> {
-    let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
-    let patience = internal::Patience::new(None, &|| false);
-    let object =
-        session.redeem_once(Ticket::from_bytes(ticket).or_raise()?, patience).or_raise()?;
+    let object = redeem_message(py, &store, ticket)?;
     let Layout { contents, data } = object.layout().or_raise()?;
     let has_parts = contents == Contents::Pickle;
-    let whole = Buffer::of_object(object, Access::Sole, data);
+    let access = if contents == Contents::Lent { Access::Shared } else { Access::Sole };
+    let whole = Buffer::of_object(object, access, data);
     let parts = if has_parts { values::read_parts(&Bound::new(py, whole)?)? } else { vec![whole] };
     parts.iter().map(|part| part.writable(py)).collect()
 }

@@ -9,6 +9,7 @@ use pyo3::types::PyBytes;
 
 use crate::arrays;
 use crate::buffer::{Buffer, LONG_COPY_BYTES};
+use crate::calls::handle_signals;
 
 /// Copied between two chances to be interrupted.
 const COPY_STEP_BYTES: usize = 1 << 30;
@@ -88,7 +89,7 @@ impl<'a, 'py> Source<'a, 'py> {
             destination.chunks_mut(COPY_STEP_BYTES).zip(source.chunks(COPY_STEP_BYTES))
         {
             py.detach(|| to.copy_from_slice(from));
-            py.check_signals()?;
+            handle_signals(py)?;
         }
         Ok(())
     }

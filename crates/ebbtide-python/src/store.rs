@@ -8,6 +8,7 @@ use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
+use crate::allocator;
 use crate::buffer::Access;
 use crate::calls::{DEFAULT_TIMEOUT_SECONDS, NO_WAIT, OrRaise, blocking, duration, errors};
 use crate::draft::Draft;
@@ -95,11 +96,15 @@ impl Store {
     ) -> PyResult<Ref> {
         let (session, naming, timeout) =
             (self.session()?, Naming::new(name, ttl)?, duration("timeout", timeout)?);
-        let mut draft = match values::write_plain(&session, value, timeout)? {
-            Some(draft) => draft,
-            None => write_pickled(&session, value, timeout)?,
-        };
-        naming.apply(value.py(), draft.seal().or_raise()?)
+        let py = value.py();
+        let plain = values::with_plain(value, |contents, source| {
+            allocator::send_loan(&session, source, contents).map_or_else(
+                || values::write_plain(py, &session, contents, source, timeout)?.seal().or_raise(),
+                Ok,
+            )
+        });
+        let pickled = || write_pickled(&session, value, timeout)?.seal().or_raise();
+        naming.apply(py, plain.unwrap_or_else(pickled)?)
     }
 
     /// Returns the value of a ref or a name. Arrays in it are read-only views of the store.

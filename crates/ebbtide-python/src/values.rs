@@ -11,10 +11,10 @@ use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::arrays;
 use crate::buffer::{Access, Buffer};
 use crate::calls::{OrRaise, blocking, cached, errors};
 use crate::source::Source;
+use crate::{allocator, arrays};
 
 const WORD: usize = 8;
 
@@ -57,33 +57,51 @@ pub(crate) fn reserve(
     Ok(draft)
 }
 
-/// `None` if the value is neither a plain array nor bytes.
+/// Calls `store` with a plain array or bytes. `None` for any other value.
 #[inline]
-pub(crate) fn write_plain(
-    session: &Arc<Session>,
+pub(crate) fn with_plain<T>(
     value: &Bound<'_, PyAny>,
-    timeout: Option<Duration>,
-) -> PyResult<Option<RawDraft>> {
-    let write = |contents, source: Source<'_, '_>| {
-        let layout = Layout::new(contents, source.len()).copied_from(source.address());
-        let mut draft = reserve(value.py(), session, &layout, false, timeout)?;
-        source.copy_to(value.py(), draft.data_mut())?;
-        Ok(Some(draft))
-    };
+    store: impl FnOnce(Contents<'_>, &Source<'_, '_>) -> T,
+) -> Option<T> {
     let Some(array) = arrays::as_array(value) else {
-        let bytes = value.cast_exact::<PyBytes>();
-        return bytes
-            .map_or(Ok(None), |bytes| write(Contents::Bytes, Source::Bytes(bytes.as_bytes())));
+        let bytes = value.cast_exact::<PyBytes>().ok()?;
+        return Some(store(Contents::Bytes, &Source::Bytes(bytes.as_bytes())));
     };
-    let Some(dtype) = arrays::plain_dtype(&array.dtype()) else { return Ok(None) };
+    let dtype = arrays::plain_dtype(&array.dtype())?;
     // A copy, because another thread may reshape the array while we wait for room.
     let shape: smallvec::SmallVec<[u64; 8]> =
         array.shape().iter().map(|side| *side as u64).collect();
     let fortran_order = !array.is_c_contiguous() && array.is_fortran_contiguous();
-    write(
-        Contents::Array(ArrayHeader { dtype, shape: &shape, fortran_order }),
-        Source::of_array(array),
-    )
+    let header = ArrayHeader { dtype, shape: &shape, fortran_order };
+    Some(store(Contents::Array(header), &Source::of_array(array)))
+}
+
+#[inline]
+pub(crate) fn write_plain(
+    py: Python<'_>,
+    session: &Arc<Session>,
+    contents: Contents<'_>,
+    source: &Source<'_, '_>,
+    timeout: Option<Duration>,
+) -> PyResult<RawDraft> {
+    let layout = Layout::new(contents, source.len()).copied_from(source.address());
+    let mut draft = reserve(py, session, &layout, false, timeout)?;
+    source.copy_to(py, draft.data_mut())?;
+    Ok(draft)
+}
+
+/// For a message. `None` also for a loan, which travels without a copy as a part.
+#[inline]
+pub(crate) fn copy_plain(
+    session: &Arc<Session>,
+    value: &Bound<'_, PyAny>,
+    timeout: Option<Duration>,
+) -> PyResult<Option<RawDraft>> {
+    let draft = with_plain(value, |contents, source| {
+        (!allocator::is_loan(session, source))
+            .then(|| write_plain(value.py(), session, contents, source, timeout))
+    });
+    draft.flatten().transpose()
 }
 
 /// Where each part goes, as offsets from the start of the data.
@@ -160,7 +178,9 @@ pub(crate) fn read(
         Contents::Pickle => {
             read_parts(&Bound::new(py, Buffer::of_object(object, access, data))?).map(Value::Parts)
         }
-        Contents::Forward => Err(errors::ProtocolError::new_err("the object is a link of a queue")),
+        Contents::Forward | Contents::Lent => {
+            Err(errors::ProtocolError::new_err("the object is part of a message"))
+        }
     }
 }
 

@@ -24,6 +24,7 @@ const BYTES: u8 = 1;
 const ARRAY: u8 = 2;
 const PICKLE: u8 = 3;
 const FORWARD: u8 = 4;
+const LENT: u8 = 5;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -100,6 +101,8 @@ pub enum Contents<'a> {
     Pickle,
     /// In a queue, a ticket for a message that is too large to be a link of the list.
     Forward,
+    /// Bytes that their sender still has in view, so that no receiver may write them in place.
+    Lent,
 }
 
 /// What an object holds, and where in it the data lies.
@@ -148,6 +151,7 @@ impl<'a> Layout<'a> {
             Contents::Bytes => BYTES,
             Contents::Pickle => PICKLE,
             Contents::Forward => FORWARD,
+            Contents::Lent => LENT,
             Contents::Array(array) => {
                 let mut fixed = [0; 8];
                 fixed[..array.dtype.len()].copy_from_slice(array.dtype);
@@ -181,6 +185,7 @@ impl<'a> Layout<'a> {
             BYTES => Some(Contents::Bytes),
             PICKLE => Some(Contents::Pickle),
             FORWARD => Some(Contents::Forward),
+            LENT => Some(Contents::Lent),
             ARRAY => read_array(rest)
                 .filter(|array| array.data_bytes().is_ok_and(|bytes| bytes == data.len()))
                 .map(Contents::Array),

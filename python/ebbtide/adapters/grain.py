@@ -8,7 +8,7 @@ import numpy as np
 
 from ebbtide._leaves import has_flat_bytes
 from ebbtide._transport import LARGE_BYTES, reserved_for
-from ebbtide.adapters import _lanes, find
+from ebbtide.adapters import _grain_threads, _lanes, find
 
 _PACKAGE = "grain._src.python"
 _SHARED = f"{_PACKAGE}.ipc.shared_memory_array"
@@ -46,7 +46,24 @@ class _StandIn:
         return sys.modules[_SHARED].SharedMemoryArray(shape, dtype) if array is None else array
 
 
+def _quieten_shutdown(iterator: Any) -> None:
+    """An iterator left mid-epoch is closed after Grain's modules have been emptied, and fails."""
+    stock_del, is_finalizing = getattr(iterator, "__del__", None), sys.is_finalizing
+    symptoms = AttributeError, TypeError
+
+    def __del__(self: Any) -> None:
+        try:
+            stock_del(self)  # type: ignore[misc]
+        except symptoms:
+            if not is_finalizing():
+                raise
+
+    if stock_del is not None:
+        iterator.__del__ = __del__
+
+
 def patch_grain() -> None:
+    iterator = find("grain", "DatasetIterator").DatasetIterator
     shared = find(_SHARED, "SharedMemoryArray", "_copy_leaf_to_shm")
     batchers = [find(name) for name in _BATCHERS]
     stock_copy = shared._copy_leaf_to_shm
@@ -65,6 +82,8 @@ def patch_grain() -> None:
         return snapshot
 
     shared._copy_leaf_to_shm = copy_leaf
+    _quieten_shutdown(iterator)
+    _grain_threads.patch(sys.modules.get(f"{_PACKAGE}.dataset.transformations.prefetch"))
     for batcher in batchers:
         if getattr(batcher, "shared_memory_array", None) is shared:
             batcher.shared_memory_array = _StandIn()

@@ -6,6 +6,7 @@ mod fork;
 mod holdings;
 mod job;
 mod link;
+mod loan;
 mod object;
 mod origin;
 mod pool;

@@ -33,6 +33,8 @@ pub struct Message {
     link: Ref,
     /// Those to cancel if it is never sent.
     tickets: Vec<Ticket>,
+    /// A copy in a forked child leaves them to the parent.
+    lineage: u32,
 }
 
 impl From<Damaged> for Error {
@@ -144,7 +146,8 @@ impl Queue {
     /// Never blocks if the draft [`Self::is_link`].
     #[inline]
     pub fn prepare(&self, mut draft: RawDraft, patience: Patience<'_>) -> Result<Message> {
-        let mut message = Message { link: draft.seal()?, tickets: Vec::with_capacity(2) };
+        let lineage = self.session().lock().lineage;
+        let mut message = Message { link: draft.seal()?, tickets: Vec::with_capacity(2), lineage };
         if !Self::is_link(&draft) {
             let mut forward = self.session().draft(
                 &Layout::new(Contents::Forward, Ticket::BYTES),
@@ -247,6 +250,9 @@ fn wake(signal: &Word) {
 
 impl Drop for Message {
     fn drop(&mut self) {
+        if self.tickets.is_empty() || self.lineage != self.link.session().lock().lineage {
+            return;
+        }
         for ticket in self.tickets.drain(..) {
             let _ = self.link.session().redeem(ticket, Patience::of(Duration::ZERO));
         }

@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::link::Files;
+use super::loan::Loan;
 use super::session::{Held, Local};
 use super::{Object, Session};
 use crate::format::PAGED_FROM_BYTES;
@@ -15,6 +17,23 @@ use crate::table::Hold;
 /// Each may cost two of the 65,530 mappings that a process can have. Beyond this, callers copy.
 const MAX_WRITABLE_VIEWS: usize = 8192;
 static WRITABLE_VIEWS: AtomicUsize = AtomicUsize::new(0);
+
+/// One of this process's [`MAX_WRITABLE_VIEWS`].
+#[derive(Debug)]
+pub(super) struct WritableCount(());
+
+impl WritableCount {
+    pub(super) fn take() -> Option<Self> {
+        let count = Self(());
+        (WRITABLE_VIEWS.fetch_add(1, Relaxed) < MAX_WRITABLE_VIEWS).then_some(count)
+    }
+}
+
+impl Drop for WritableCount {
+    fn drop(&mut self) {
+        WRITABLE_VIEWS.fetch_sub(1, Relaxed);
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -31,20 +50,42 @@ struct Exposed {
     is_private: bool,
 }
 
-/// The ranges of the writable mapping that user code has pointers into, by start.
+impl Exposed {
+    fn make_private(&mut self, session: &Session, files: &Files, start: u64) -> bool {
+        // SAFETY: this is the mapped file, and turning private keeps the contents.
+        let remap = |arena| unsafe { session.writable.remap(arena, &(start..self.end), true) };
+        self.is_private = self.is_private || files.arena.get().and_then(remap).is_ok();
+        self.is_private
+    }
+}
+
+/// The ranges of the writable mapping that user code has pointers into.
 #[derive(Debug, Default)]
-pub(super) struct Exposures(BTreeMap<u64, Exposed>);
+pub(super) struct Exposures {
+    by_start: BTreeMap<u64, Exposed>,
+    /// By the address that their borrower has. Never drop one with the session's lock held.
+    pub loans: BTreeMap<usize, Loan>,
+}
+
+impl Exposures {
+    /// Whether writes to the range at `start` have all reached the store.
+    pub(super) fn is_shared(&self, start: u64) -> bool {
+        self.by_start.get(&start).is_some_and(|exposed| !exposed.is_private)
+    }
+}
 
 impl Local {
     pub(super) fn make_private(&mut self, session: &Session, role: Role) {
-        let Ok(arena) = self.files.arena.get() else { return };
-        for (start, exposed) in &mut self.exposures.0 {
-            if exposed.role == role && !exposed.is_private {
-                // SAFETY: this is the mapped file, and turning private keeps the contents.
-                exposed.is_private =
-                    unsafe { session.writable.remap(arena, &(*start..exposed.end), true) }.is_ok();
+        for (start, exposed) in &mut self.exposures.by_start {
+            if exposed.role == role {
+                exposed.make_private(session, &self.files, *start);
             }
         }
+    }
+
+    pub(super) fn make_one_private(&mut self, session: &Session, start: u64) -> bool {
+        let exposed = self.exposures.by_start.get_mut(&start);
+        exposed.is_some_and(|exposed| exposed.make_private(session, &self.files, start))
     }
 }
 
@@ -62,10 +103,11 @@ impl Exposure {
     pub(super) fn new(held: &Held, extent: &Range<u64>, role: Role) -> Option<Self> {
         let (start, end) = (extent.start, extent.end.next_multiple_of(sys::page_bytes()));
         let mut local = held.session.lock();
-        if !start.is_multiple_of(sys::page_bytes()) || local.exposures.0.contains_key(&start) {
+        if !start.is_multiple_of(sys::page_bytes()) || local.exposures.by_start.contains_key(&start)
+        {
             return None;
         }
-        local.exposures.0.insert(start, Exposed { end, role, is_private: false });
+        local.exposures.by_start.insert(start, Exposed { end, role, is_private: false });
         Some(Self {
             session: held.session.clone(),
             start,
@@ -82,13 +124,14 @@ impl Exposure {
 impl Drop for Exposure {
     fn drop(&mut self) {
         let mut local = self.session.lock();
-        if local.exposures.0.get(&self.start).is_some_and(|exposed| exposed.is_private) {
+        if local.exposures.by_start.get(&self.start).is_some_and(|exposed| exposed.is_private) {
             drop(local);
             let _refreshed = self.session.files();
             local = self.session.lock();
         }
         // Under the lock, so that no fork finds the range private and yet unlisted.
-        let Some(Exposed { end, is_private: true, .. }) = local.exposures.0.remove(&self.start)
+        let Some(Exposed { end, is_private: true, .. }) =
+            local.exposures.by_start.remove(&self.start)
         else {
             return;
         };
@@ -115,48 +158,42 @@ pub struct Writable {
     /// A private mapping is no snapshot: its untouched pages would show the block's next use.
     object: Object,
     start: usize,
+    _count: WritableCount,
 }
 
 impl Writable {
     /// Maps the object copy-on-write. `None` where the caller should copy it instead.
     pub fn private(object: &Object) -> Option<Self> {
-        Self::is_worthwhile(object).then_some(())?;
+        let count = Self::count_if_worthwhile(object)?;
         let skipped = object.extent.start % sys::page_bytes();
         let pages =
             object.extent.start - skipped..object.extent.end.next_multiple_of(sys::page_bytes());
         let mapping =
             Mapping::private(object.session().files().ok()?.arena.get().ok()?, &pages).ok()?;
         let start = mapping.address(&(skipped..skipped));
-        Some(Self::counted(Backing::Private { _mapping: mapping }, object, start))
+        Some(Self::new(Backing::Private { _mapping: mapping }, object, start, count))
     }
 
     /// Writes in place, for the one receiver of a message. `None` as above.
     pub fn owned(object: &Object) -> Option<Self> {
-        Self::is_worthwhile(object).then_some(())?;
+        let count = Self::count_if_worthwhile(object)?;
         let exposure = Exposure::new(&object.held, &object.extent, Role::Owned)?;
         let start = object.session().writable.address(&object.extent);
-        Some(Self::counted(Backing::Owned { _exposure: exposure }, object, start))
+        Some(Self::new(Backing::Owned { _exposure: exposure }, object, start, count))
     }
 
-    fn is_worthwhile(object: &Object) -> bool {
-        object.bytes().len() as u64 > PAGED_FROM_BYTES
-            && WRITABLE_VIEWS.load(Relaxed) < MAX_WRITABLE_VIEWS
+    fn count_if_worthwhile(object: &Object) -> Option<WritableCount> {
+        (object.bytes().len() as u64 > PAGED_FROM_BYTES).then(WritableCount::take)?
     }
 
-    fn counted(backing: Backing, object: &Object, start: *mut u8) -> Self {
-        WRITABLE_VIEWS.fetch_add(1, Relaxed);
-        Self { _backing: backing, object: object.clone(), start: start.expose_provenance() }
+    fn new(backing: Backing, object: &Object, start: *mut u8, count: WritableCount) -> Self {
+        let start = start.expose_provenance();
+        Self { _backing: backing, object: object.clone(), start, _count: count }
     }
 
     /// Valid for as long as `self` lives.
     pub fn as_ptr(&self) -> *mut [u8] {
         let start = std::ptr::with_exposed_provenance_mut(self.start);
         std::ptr::slice_from_raw_parts_mut(start, self.object.bytes().len())
-    }
-}
-
-impl Drop for Writable {
-    fn drop(&mut self) {
-        WRITABLE_VIEWS.fetch_sub(1, Relaxed);
     }
 }
