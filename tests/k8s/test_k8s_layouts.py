@@ -55,7 +55,13 @@ def workload(random, containers, **fields):
 
 def any_container(random, name):
     fields = random.choice(
-        [{}, {"args": ["-c", random.choice(SCRIPTS)]}, {"env": None}, {"ports": [{"port": 80}]}]
+        [
+            {},
+            {"args": ["-c", random.choice(SCRIPTS)]},
+            {"env": None},
+            {"args": random.choice([[None], ["a", None, None], [[None]]])},
+            {"ports": [{"port": 80}]},
+        ]
     )
     return shuffled(
         random, container(name, **fields, **maybe_list(random, "volumeMounts", at("/data")))
@@ -122,7 +128,9 @@ def test_shared_data_is_patched_correctly_or_refused_at_an_alias(patch, random):
         assert_patched(before, after)
     else:
         assert (status, after) == (2, before)
-        assert fields, "containers that all want the mount can share it"
+        assert fields, (
+            f"containers that all want the mount can share it: {account}{before.decode()}"
+        )
         line = int(re.search(r"in\.yaml:(\d+): this alias", account)[1])
         assert b"*a" in before.splitlines()[line - 1]
 

@@ -75,6 +75,7 @@ struct Measured {
 struct Open {
     start: usize,
     anchor: usize,
+    is_mapping: bool,
     is_flow: bool,
     children: Vec<Rc<Node>>,
     bytes: usize,
@@ -127,18 +128,19 @@ impl<'a> Builder<'a> {
             | Event::MappingStart { style, anchor_id, .. } => {
                 self.expect_depth(span.start, 1)?;
                 let is_flow = matches!(style, StructureStyle::Flow);
+                let is_mapping = matches!(event, Event::MappingStart { .. });
                 let (start, children) = (span.start, Vec::new());
                 self.open.push(Open {
                     start,
                     anchor: anchor_id,
+                    is_mapping,
                     is_flow,
                     children,
                     bytes: 0,
                     depth: 0,
                 });
             }
-            Event::SequenceEnd { .. } => self.close(false, span)?,
-            Event::MappingEnd { .. } => self.close(true, span)?,
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => self.close(span)?,
             Event::DocumentEnd { .. } => {
                 let is_marked = self.source.text[span.start..].starts_with("...");
                 let extent = self.document_start..if is_marked { span.end } else { span.start };
@@ -158,12 +160,7 @@ impl<'a> Builder<'a> {
         let is_plain = matches!(style, ScalarStyle::Plain { .. });
         let is_block = matches!(style, ScalarStyle::Literal { .. } | ScalarStyle::Folded { .. });
         if matches!(style, ScalarStyle::Plain { implicit: true, .. }) {
-            // Nothing is written, so it stands just past its colon, if it has one.
-            let rest = text[self.last_end..].trim_start_matches([' ', '\t']);
-            start = rest.strip_prefix(':').map_or(self.last_end, |rest| text.len() - rest.len());
-            if rest.starts_with(['\r', '\n', '#']) && !self.open.last().is_some_and(|o| o.is_flow) {
-                start = text[..end].trim_end().len();
-            }
+            start = self.place_of_nothing(end);
             end = start;
         } else if is_block {
             // The span runs on to the next token. Blank lines before that may be content or not.
@@ -182,6 +179,25 @@ impl<'a> Builder<'a> {
             _ => Shape::Text { text: value.into(), is_block },
         };
         Node { start: start.min(end), end, shape }
+    }
+
+    /// Where a value that is not written stands: just past its dash, or its colon if it has one.
+    fn place_of_nothing(&self, marker: usize) -> usize {
+        let (source, text) = (self.source, &self.source.text);
+        if let Some(list) = self.open.last().filter(|open| !open.is_mapping && !open.is_flow) {
+            let from = match list.children[..] {
+                [] => Some(source.line_start(list.start)),
+                _ => source.next_line_start(self.last_end),
+            };
+            let lines = successors(from, |at| source.next_line_start(*at));
+            let mut firsts =
+                lines.map(|at| at + source.indentation(at).len()).take_while(|at| *at <= marker);
+            return firsts
+                .find(|at| text[*at..].starts_with('-'))
+                .map_or(self.last_end, |dash| dash + 1);
+        }
+        let rest = text[self.last_end..].trim_start_matches([' ', '\t']);
+        rest.strip_prefix(':').map_or(self.last_end, |rest| text.len() - rest.len())
     }
 
     fn alias(&mut self, anchor: usize, span: Range<usize>) -> Result<(), Refusal> {
@@ -204,8 +220,10 @@ impl<'a> Builder<'a> {
         if self.open.len() + more > MAX_DEPTH { Err(self.too_deep(at)) } else { Ok(()) }
     }
 
-    fn close(&mut self, is_mapping: bool, span: Range<usize>) -> Result<(), Refusal> {
-        let Some(Open { start, anchor, is_flow, children, bytes, depth }) = self.open.pop() else {
+    fn close(&mut self, span: Range<usize>) -> Result<(), Refusal> {
+        let Some(Open { start, anchor, is_mapping, is_flow, children, bytes, depth }) =
+            self.open.pop()
+        else {
             return Ok(());
         };
         // The mapping in `[key: value]` has no bracket of its own.
