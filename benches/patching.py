@@ -5,8 +5,8 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -53,7 +53,7 @@ def one_line_list(count: int) -> str:
 
 
 @contextlib.contextmanager
-def silenced() -> Any:
+def silenced() -> Iterator[None]:
     sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with open(os.devnull, "w") as nowhere:
@@ -70,7 +70,7 @@ def silenced() -> Any:
 def patch_seconds(texts: list[str], *options: str) -> list[float]:
     """In this process, since Python's start would make the small file look slow."""
 
-    def patcher(path: Path) -> Any:
+    def patcher(path: Path) -> Callable[[], None]:
         def patch() -> None:
             assert _native.main(["ebbtide", "k8s", "patch", *options, str(path)], []) == 0
 
@@ -101,8 +101,8 @@ def k8s() -> None:
         ("items of a JSON List", one_line_list, []),
     ]:
         few, many = patch_seconds([make(1_000), make(10_000)], *options)
-        peer = f"10 times 1,000: {time_text(10 * few)}"
-        row(f"10,000 {measure}", time_text(many), peer, many / (10 * few), "<= 1.25")
+        peer = f"10 times 1,000: {10 * few:.2f} s"
+        row(f"10,000 {measure}", f"{many:.2f} s", peer, many / (10 * few), "<= 1.25")
     text = stream(1_000)
     [ours] = patch_seconds([text])
     [theirs] = seconds_per_call(lambda: rewrite_with_pyyaml(text), rounds=3)
