@@ -18,6 +18,8 @@ BENCHMARKS = {
     "start": "footprint",
     "idle": "footprint",
     "many": "objects",
+    "tenants": "tenants",
+    "spilling": "spilling",
     "allocator": "allocator",
     "loaders": "loaders",
     "k8s": "patching",

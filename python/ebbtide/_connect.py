@@ -19,6 +19,8 @@ def connect(
     *,
     limit: int | str | None = None,
     retain: float | str | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+    spill_limit: int | str | None = None,
 ) -> Store:
     """Connects to a store.
 
@@ -26,14 +28,20 @@ def connect(
     private store, which is started if need be. With a `socket`, it is the store served there.
 
     A `limit` (bytes, or text such as "512MiB") or `retain` (how long freed memory stays warm:
-    seconds, "30s" or "forever") starts a new private store.
+    seconds, "30s" or "forever") starts a new private store. So does a `spill_dir`, to which that
+    store then moves objects when it is full, up to `spill_limit`.
     """
     global _default
-    if limit is not None or retain is not None:
+    if any(setting is not None for setting in (limit, retain, spill_dir, spill_limit)):
         if socket is not None:
-            raise InvalidInput("limit and retain are for a new private store: give no socket")
+            raise InvalidInput(
+                "limit, retain and spilling are for a new private store: give no socket"
+            )
         retain = None if retain is None else str(retain)
-        return _native.connect(None, _size_text(limit), retain, _job.launcher())
+        directory = None if spill_dir is None else os.fsencode(os.path.expanduser(spill_dir))
+        return _native.connect(
+            None, _size_text(limit), retain, _job.launcher(), directory, _size_text(spill_limit)
+        )
     if socket is not None:
         return _connect_to(socket)
     store = _connect_to(os.environ.get(SOCKET_VARIABLE) or None)

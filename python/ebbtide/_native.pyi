@@ -93,7 +93,12 @@ class Channel:
 
 def main(command_line: list[str], launcher: list[str]) -> int: ...
 def connect(
-    socket: bytes | None, limit: str | None, retain: str | None, launcher: list[str]
+    socket: bytes | None,
+    limit: str | None,
+    retain: str | None,
+    launcher: list[str],
+    spill_dir: bytes | None = None,
+    spill_limit: str | None = None,
 ) -> Store: ...
 def rejoin(store: _Whereabouts) -> Store: ...
 def derive_job(key: bytes, root_pid: int) -> str: ...

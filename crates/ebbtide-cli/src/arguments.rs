@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use ebbtide::internal::{Address, Job, Patience, Session, parse_duration};
+use ebbtide::internal::{Address, Job, Patience, Session, parse_disk_size, parse_duration};
 use ebbtide::{Config, Retain, Size, Store};
 
 use crate::Failure;
@@ -128,16 +128,24 @@ pub(crate) struct Settings {
     /// How long freed memory stays warm: 0, a duration, or forever [default: adaptive]
     #[arg(long, value_name = "DURATION")]
     retain: Option<Retain>,
+    /// When full, move objects that nobody is viewing to this directory [default: never]
+    #[arg(long, value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+    /// The most disk space for that [default: nearly all that is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_disk_size, requires = "spill_dir")]
+    spill_limit: Option<Size>,
 }
 
 impl Settings {
     pub(crate) fn config(&self) -> Config {
         let config = Config::default().retain(self.retain.unwrap_or_default());
-        self.limit.map_or(config, |limit| config.limit(limit))
+        let config = self.spill_dir.iter().fold(config, Config::spill_dir);
+        let config = self.spill_limit.into_iter().fold(config, Config::spill_limit);
+        self.limit.into_iter().fold(config, Config::limit)
     }
 
     pub(crate) fn are_given(&self) -> bool {
-        self.limit.is_some() || self.retain.is_some()
+        self.limit.is_some() || self.retain.is_some() || self.spill_dir.is_some()
     }
 }
 

@@ -30,12 +30,12 @@ pub(crate) fn run(
     let own_store = match Job::chosen_address() {
         Some(address) if settings.are_given() => {
             return Err(Failure::BadInput(format!(
-                "--limit and --retain are for a private store, but {SOCKET_VARIABLE} names the one at \
-                 {address}. Unset it, or drop the flags."
+                "--limit, --retain and --spill-dir are for a private store, but {SOCKET_VARIABLE} \
+                 names the one at {address}. Unset it, or drop the flags."
             )));
         }
         Some(_) => None,
-        None => job.connect(launcher, Patience::of(Duration::ZERO)).map(|_| Some(job))?,
+        None => job.connect(launcher, Patience::of(Duration::ZERO)).map(|_| Some(job.clone()))?,
     };
     if let Some(endpoint) = http {
         dashboard::serve_job(&endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;

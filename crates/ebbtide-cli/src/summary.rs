@@ -35,7 +35,7 @@ impl Summary {
 
     pub(crate) fn keeping_store_open(self) -> Self {
         let join = |job: Job| Session::open(&job.address(), job, Patience::of(Duration::ZERO)).ok();
-        Self { store: self.job.and_then(join), ..self }
+        Self { store: self.job.clone().and_then(join), ..self }
     }
 
     /// Takes `carried BYTES` and `fallback BATCHES REASON`, and ignores all else.

@@ -99,8 +99,11 @@ impl Scope {
 
 fn redeem_message(py: Python<'_>, store: &Whereabouts, ticket: &[u8]) -> PyResult<Object> {
     let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
-    let patience = internal::Patience::new(None, &|| false);
-    session.redeem_once(Ticket::from_bytes(ticket).or_raise()?, patience).or_raise()
+    let ticket = Ticket::from_bytes(ticket).or_raise()?;
+    if session.is_spilled(ticket.object()) {
+        return blocking(py, None, |patience| session.redeem_once(ticket, patience));
+    }
+    session.redeem_once(ticket, internal::Patience::new(None, &|| false)).or_raise()
 }
 
 /// The writable array that a ticket from `send_plain` stands for.

@@ -1,10 +1,11 @@
 //! Finding and starting stores.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ebbtide::Config;
-use ebbtide::internal::{Address, Job, Launcher, Session};
+use ebbtide::internal::{Address, Job, Launcher, Session, parse_disk_size};
 use pyo3::prelude::*;
 
 use crate::calls::{NO_WAIT, OrRaise, blocking, errors, fill_caches};
@@ -63,12 +64,15 @@ pub(crate) fn rejoin(py: Python<'_>, store: Whereabouts) -> PyResult<Store> {
 
 /// With a socket, joins that store; with settings, starts a new one; else joins the job's.
 #[pyfunction]
+#[pyo3(signature = (socket, limit, retain, launcher, spill_dir=None, spill_limit=None))]
 pub(crate) fn connect(
     py: Python<'_>,
     socket: Option<Vec<u8>>,
     limit: Option<&str>,
     retain: Option<&str>,
     launcher: Vec<OsString>,
+    spill_dir: Option<Vec<u8>>,
+    spill_limit: Option<&str>,
 ) -> PyResult<Store> {
     let (job, launcher) = (current_job(py)?, Launcher(launcher));
     let mut config = Config::default()
@@ -76,9 +80,14 @@ pub(crate) fn connect(
     if let Some(limit) = limit {
         config = config.limit(limit.parse().or_raise()?);
     }
+    if let Some(limit) = spill_limit {
+        config = config.spill_limit(parse_disk_size(limit).or_raise()?);
+    }
+    let config = spill_dir.into_iter().map(OsString::from_vec).fold(config, Config::spill_dir);
+    let is_new = retain.is_some() || config != Config::default();
     let session = blocking(py, NO_WAIT, |patience| match socket {
         Some(socket) => Session::open(&Address::from_bytes(&socket), job, patience),
-        None if limit.is_some() || retain.is_some() => job.start_store(config, &launcher, patience),
+        None if is_new => job.start_store(config, &launcher, patience),
         None => job.connect(&launcher, patience),
     });
     session.map(Store::new)

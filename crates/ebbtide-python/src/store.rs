@@ -110,7 +110,8 @@ impl Store {
     /// Returns the value of a ref or a name. Arrays in it are read-only views of the store.
     ///
     /// With `writable`, they may be written, and nobody else sees that. A name is awaited for
-    /// `timeout` seconds (None: for ever), and then raises KeyError.
+    /// `timeout` seconds (None: for ever), and then raises KeyError. An object on disk waits as
+    /// long for room in memory, or 10 s if `timeout` is 0.
     #[pyo3(signature = (key, /, *, writable=false, timeout=Some(0.0)))]
     #[pyo3(text_signature = "(self, key, /, *, writable=False, timeout=0.0)")]
     fn get<'py>(
@@ -120,21 +121,31 @@ impl Store {
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, session) = (key.py(), self.session()?);
+        let read = |object: &ebbtide::Ref| {
+            if !session.is_spilled(object.id()) {
+                return session.read(object).or_raise();
+            }
+            let timeout =
+                timeout.map(|given| if given == 0.0 { DEFAULT_TIMEOUT_SECONDS } else { given });
+            blocking(py, duration("timeout", timeout)?, |patience| {
+                session.read_within(object, patience)
+            })
+        };
         let object = if let Ok(object) = key.cast_exact::<Ref>() {
-            session.read(object.get().held()?)
+            read(object.get().held()?)
         } else if let Ok(name) = key.cast::<PyString>() {
             let name = name.to_str()?;
             let found = blocking(py, duration("timeout", timeout)?, |patience| {
                 session.lookup(name, patience)
             })?;
-            session.read(&found.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?)
+            read(&found.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?)
         } else {
             return Err(PyTypeError::new_err(format!(
                 "get() takes a Ref or a name, not {}",
                 key.get_type().name()?
             )));
         };
-        match values::read(py, object.or_raise()?, Access::Shared, writable)? {
+        match values::read(py, object?, Access::Shared, writable)? {
             Value::Plain(value) => Ok(value),
             Value::Parts(parts) => values::packing(py)?.unpack.bind(py).call1((parts, writable)),
         }

@@ -56,10 +56,12 @@ pub mod internal {
         report_attachment,
     };
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
-    pub use crate::keeper::{Node, Plan, Quota, Server, TenantPlan, become_private_keeper};
+    pub use crate::keeper::{
+        Node, Plan, Quota, Server, SpillPlan, TenantPlan, become_private_keeper,
+    };
     pub use crate::patience::Patience;
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::table::ObjectId;
-    pub use crate::units::parse_duration;
+    pub use crate::units::{parse_disk_size, parse_duration};
 }

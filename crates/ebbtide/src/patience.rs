@@ -7,6 +7,9 @@ use crate::{Error, Result};
 /// The longest that any call blocks without asking whether to go on.
 pub(crate) const SLICE: Duration = Duration::from_millis(100);
 
+/// How long to wait for room in a full store, unless the caller says otherwise.
+pub(crate) const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// How long a call may wait, and how it learns that its caller has given up.
 #[derive(Clone, Copy)]
 pub struct Patience<'a> {
@@ -23,6 +26,11 @@ impl<'a> Patience<'a> {
 
     pub fn of(timeout: Duration) -> Self {
         Self::new(Some(timeout), &|| false)
+    }
+
+    /// For reading back a spilled object, when the caller's deadline is about something else.
+    pub(crate) fn for_room(self) -> Self {
+        Self::new(Some(ROOM_TIMEOUT), self.interrupted)
     }
 
     /// How long to block next: zero once the deadline has passed.

@@ -90,6 +90,16 @@ impl FromStr for Retain {
     }
 }
 
+/// A percentage would be of the machine's memory, which nobody means for a disk.
+pub fn parse_disk_size(text: &str) -> Result<Size> {
+    match text.contains('%') {
+        true => Err(Error::InvalidInput(format!(
+            "{text:?} is not a size of disk. Write one such as 100GiB."
+        ))),
+        false => text.parse(),
+    }
+}
+
 /// Reads `90`, `1.5s`, `250ms` or `2 min`. A bare number is in seconds.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let duration = match text.trim().parse::<f64>() {

@@ -136,7 +136,7 @@ fn descriptors() -> Outcome {
 /// Whether the store's memory came in huge pages.
 fn try_a_store(launcher: &Launcher) -> Result<bool, Box<dyn std::error::Error>> {
     let (config, patience) = (Config::default(), Patience::of(TRIAL_TIMEOUT));
-    let session = Job::new(config)?.start_store(config, launcher, patience)?;
+    let session = Job::new(config.clone())?.start_store(config, launcher, patience)?;
     let store = Store::from_session(session).with_timeout(TRIAL_TIMEOUT);
     let mut draft = store.create(TRIAL_BYTES)?;
     draft.fill(0xeb);

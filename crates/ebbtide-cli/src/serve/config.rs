@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
-use ebbtide::internal::{Plan, Quota, TenantPlan};
+use ebbtide::internal::{Plan, Quota, SpillPlan, TenantPlan, parse_disk_size};
 use ebbtide::{Retain, Size};
 use serde::Deserialize;
 use toml::{Spanned, Value};
@@ -25,6 +25,7 @@ const MAX_NAME_BYTES: usize = 64;
 struct Document {
     limit: Option<Spanned<Value>>,
     retain: Option<Spanned<Value>>,
+    spill: Option<SpillTable>,
     #[serde(default)]
     tenants: BTreeMap<Spanned<String>, TenantTable>,
 }
@@ -36,6 +37,13 @@ struct TenantTable {
     reserve: Option<Spanned<Value>>,
     limit: Option<Spanned<Value>>,
     uids: Option<Spanned<Vec<u32>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with a `dir`")]
+struct SpillTable {
+    dir: Spanned<PathBuf>,
+    limit: Option<Spanned<Value>>,
 }
 
 /// Where in the text, and what.
@@ -93,6 +101,7 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
     let mut plan = Plan {
         limit_bytes: limit_of(limit)?.0,
         retain: retain.unwrap_or_default(),
+        spill: document.spill.map(|table| spill(&table, directory)).transpose()?,
         tenants: vec![],
     };
     let mut tables: Vec<_> = document.tenants.iter().collect();
@@ -113,6 +122,16 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
         )),
         None => Ok(plan),
     }
+}
+
+fn spill(table: &SpillTable, directory: &Path) -> Result<SpillPlan, Fault> {
+    if let Some(at) = &table.limit
+        && let Value::String(text) = at.as_ref()
+    {
+        parse_disk_size(text).map_err(|error| fault(at, error))?;
+    }
+    let limit_bytes = table.limit.as_ref().map(limit_of).transpose()?.map(|limit| limit.0);
+    Ok(SpillPlan { directory: resolve(&table.dir, directory)?, limit_bytes })
 }
 
 /// `plan` has the tenants above this one.

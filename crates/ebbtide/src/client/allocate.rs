@@ -47,14 +47,29 @@ impl Session {
         bytes: u64,
         patience: Patience<'_>,
     ) -> Result<Held> {
+        loop {
+            if let Some(block) = self.request_block_unless(bytes, patience, None)? {
+                return Ok(block);
+            }
+        }
+    }
+
+    /// `None` after a shortage that `is_in_vain` to wait out, which is asked before any wait.
+    pub(super) fn request_block_unless(
+        self: &Arc<Self>,
+        bytes: u64,
+        patience: Patience<'_>,
+        is_in_vain: Option<&dyn Fn(&Shortage) -> bool>,
+    ) -> Result<Option<Held>> {
         let count = self.lock().pool.next_batch(bytes);
+        let mut may_wait = is_in_vain.is_none();
         loop {
             let gauged = self.gauge()?;
             let request = Request::Allocate(Allocation {
                 member: self.lock().member_id()?.index(),
                 block_bytes: bytes,
                 count,
-                wait_ms: millis(patience.slice()) as u16,
+                wait_ms: if may_wait { millis(patience.slice()) as u16 } else { 0 },
                 room: Room {
                     arena_backed_bytes: gauged.arena_backed_bytes,
                     free_bytes: gauged.headroom.free_bytes,
@@ -65,10 +80,14 @@ impl Session {
             match self.call(&request, patience)? {
                 Reply::Granted(grant) => {
                     if let Some(block) = self.accept(&grant, bytes, patience)? {
-                        return Ok(block);
+                        return Ok(Some(block));
                     }
                 }
+                Reply::Short(shortage) if is_in_vain.is_some_and(|ask| ask(&shortage)) => {
+                    return Ok(None);
+                }
                 Reply::Short(shortage) => {
+                    may_wait = true;
                     // The job's own heaps may shrink, and make room for a modest request.
                     let is_modest = shortage.limit == Limit::Headroom
                         && bytes < gauged.headroom.capacity_bytes / 4;
@@ -83,6 +102,11 @@ impl Session {
             }
             patience.check()?;
         }
+    }
+
+    /// What this process may still allocate for itself.
+    pub(super) fn free_bytes(&self) -> Result<u64> {
+        Ok(self.gauge()?.headroom.free_bytes)
     }
 
     fn gauge(&self) -> Result<Gauged> {
@@ -207,6 +231,9 @@ impl Session {
             }
         };
         let mut message = format!("cannot place {}: {cause}.", Size(bytes));
+        if let Some(fault) = shortage.disk {
+            let _ = write!(message, " Nothing more can be spilled: {fault}.");
+        }
         if let Ok(Reply::Holders(holders)) = self.call(&Request::Holders, patience) {
             for (position, holder) in holders.iter().enumerate() {
                 let lead = if position == 0 { "\nLargest holders:" } else { "," };

@@ -42,7 +42,7 @@ impl Default for Launcher {
 }
 
 /// Displays as the value of [`JOB_VARIABLE`], secret included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Job {
     secret: Secret,
     root: ProcessId,
@@ -52,7 +52,8 @@ pub struct Job {
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(
-            &Orders { secret: self.secret, root: Some(self.root), config: self.config }.to_text(),
+            &Orders { secret: self.secret, root: Some(self.root), config: self.config.clone() }
+                .to_text(),
         )
     }
 }
@@ -87,8 +88,12 @@ impl Job {
     }
 
     /// The same job, with the store at `address` as its own, if that is a private one.
-    pub(super) fn with_store(self, address: &Address) -> Option<Self> {
-        if let Address::Private(secret) = *address { Some(Self { secret, ..self }) } else { None }
+    pub(super) fn with_store(&self, address: &Address) -> Option<Self> {
+        if let Address::Private(secret) = *address {
+            Some(Self { secret, ..self.clone() })
+        } else {
+            None
+        }
     }
 
     pub fn address(&self) -> Address {
@@ -100,13 +105,13 @@ impl Job {
     }
 
     /// Joins the job's own store, which lasts until the root and all members have gone.
-    pub fn connect(self, launcher: &Launcher, patience: Patience<'_>) -> Result<Arc<Session>> {
+    pub fn connect(&self, launcher: &Launcher, patience: Patience<'_>) -> Result<Arc<Session>> {
         // On another machine the root is out of sight, and this process stands in for it.
         let root =
             if self.root.is_visible() { self.root.or_its_heir() } else { ProcessId::current() };
-        let job = Self { root, ..self };
+        let job = Self { root, ..self.clone() };
         job.start_and_join(
-            Orders { secret: self.secret, root: Some(root), config: self.config },
+            Orders { secret: self.secret, root: Some(root), config: self.config.clone() },
             launcher,
             patience,
         )
@@ -114,7 +119,7 @@ impl Job {
 
     /// Starts a further store, which lasts while it has members.
     pub fn start_store(
-        self,
+        &self,
         config: Config,
         launcher: &Launcher,
         patience: Patience<'_>,
@@ -128,7 +133,7 @@ impl Job {
     }
 
     fn start_and_join(
-        self,
+        &self,
         orders: Orders,
         launcher: &Launcher,
         patience: Patience<'_>,
@@ -141,14 +146,14 @@ impl Job {
                 match orders.secret.socket_address().and_then(|name| socket::listen(&name)) {
                     Ok(listener) => {
                         let placeholder = address.connect().context("connect to the new store")?;
-                        launch(launcher, listener, orders)?;
+                        launch(launcher, listener, &orders)?;
                         Some(placeholder)
                     }
                     Err(Errno::ADDRINUSE) => None,
                     Err(errno) => return Err(errno).context("create the store's socket"),
                 };
             tries += 1;
-            match Session::open(&address, self, patience) {
+            match Session::open(&address, self.clone(), patience) {
                 Err(Error::StoreGone(_)) if tries < START_TRIES => {
                     std::thread::sleep(std::time::Duration::from_millis(10 << tries));
                 }
@@ -166,7 +171,7 @@ pub fn report_attachment(watcher: &[u8]) {
     });
 }
 
-fn launch(launcher: &Launcher, listener: OwnedFd, orders: Orders) -> Result<()> {
+fn launch(launcher: &Launcher, listener: OwnedFd, orders: &Orders) -> Result<()> {
     let failed = |why: &dyn fmt::Display| {
         Error::StoreGone(format!(
             "cannot start a keeper with {:?}: {why}. Put the `ebbtide` command on PATH, or name it in EBBTIDE_COMMAND.",

@@ -12,6 +12,7 @@ mod origin;
 mod pool;
 mod queue;
 mod requests;
+mod restore;
 mod session;
 mod store;
 mod ticket;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Session;
 use super::session::Held;
 use crate::format::{Array, Contents, Layout};
+use crate::patience::{Patience, ROOM_TIMEOUT};
 use crate::protocol::BLOCK_ALIGNMENT;
 use crate::table::{Hold, ObjectId};
 use crate::{Error, Result};
@@ -56,15 +57,28 @@ impl Held {
 #[derive(Clone, Debug)]
 pub struct Object {
     pub(super) held: Held,
+    /// In the arena, or in the copy if there is one.
     pub(super) extent: Range<u64>,
+    /// For a spilled object that the store had no room for.
+    pub(super) copy: Option<Arc<Vec<u8>>>,
 }
 
 impl Session {
     #[inline]
     pub fn read(self: &Arc<Self>, object: &Ref) -> Result<Object> {
+        Object::fetch(self.view(object)?, || Patience::of(ROOM_TIMEOUT))
+    }
+
+    /// `patience` is for room, should the object have to come back from disk.
+    pub fn read_within(self: &Arc<Self>, object: &Ref, patience: Patience<'_>) -> Result<Object> {
+        Object::fetch(self.view(object)?, || patience)
+    }
+
+    #[inline]
+    pub(super) fn view(self: &Arc<Self>, object: &Ref) -> Result<Held> {
         self.check_own(object)?;
         self.check_keeper()?;
-        Object::new(self.take(object.id(), Hold::View)?)
+        self.take(object.id(), Hold::View)
     }
 
     /// A ref from a bare id, provided that something still holds the object.
@@ -80,9 +94,10 @@ impl Session {
 }
 
 impl Object {
+    /// The object must be in memory.
     #[inline]
     pub(super) fn new(held: Held) -> Result<Self> {
-        Ok(Self { extent: held.extent()?, held })
+        Ok(Self { extent: held.extent()?, held, copy: None })
     }
 
     #[inline]
@@ -93,6 +108,9 @@ impl Object {
     #[inline]
     #[allow(unsafe_code)]
     pub fn bytes(&self) -> &[u8] {
+        if let Some(copy) = &self.copy {
+            return &copy[self.extent.start as usize..self.extent.end as usize];
+        }
         let start = self.session().readable.address(&self.extent);
         // SAFETY: the range is inside the mapping, which `held` keeps. A sealed object is not
         // written, and its block is neither recycled nor punched while it is held.

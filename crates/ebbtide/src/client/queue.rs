@@ -1,13 +1,16 @@
 //! A queue between processes, which makes a system call only to sleep or to wake a sleeper.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::restore::is_passing;
+use super::session::Held;
 use super::{Object, RawDraft, Ref, Scope, Session, Store, Ticket, View};
 use crate::format::{Contents, Layout, PAGED_FROM_BYTES};
 use crate::patience::Patience;
 use crate::sys::futex;
-use crate::table::{Damaged, Hold, QUEUE_WORDS, Shared, SharedQueue, Word};
+use crate::table::{Damaged, Hold, ObjectId, QUEUE_WORDS, Shared, SharedQueue, Word};
 use crate::{Error, Result};
 
 /// Looks before sleeping, in all about as long as a sleep and a wake would take.
@@ -35,6 +38,18 @@ pub struct Message {
     tickets: Vec<Ticket>,
     /// A copy in a forked child leaves them to the parent.
     lineage: u32,
+}
+
+/// The first message, held so that it can be taken.
+enum Head {
+    Link(Object),
+    /// A link that has been on disk.
+    Fetched(Held),
+    Forwarded {
+        ticket: Ticket,
+        held: Held,
+        _link: Object,
+    },
 }
 
 impl From<Damaged> for Error {
@@ -180,32 +195,81 @@ impl Queue {
         Ok(sent?.is_some())
     }
 
-    /// The caller is the message's only receiver. What was sent can be received even after the
-    /// keeper has died.
+    /// The caller is the message's only receiver. What is in memory can be received even after
+    /// the keeper has died. Never blocks, so it leaves a spilled message to [`Self::receive`].
     #[inline]
     pub fn try_receive(&self) -> Result<Option<Object>> {
-        let session = self.session();
-        let take = |id| session.take(id, Hold::View).and_then(Object::new).ok();
-        let Some(link) = self.shared().pop(take).or_else(|damaged| {
-            session.lock().member_id()?;
-            Err(Error::from(damaged))
-        })?
-        else {
-            return Ok(None);
-        };
-        session.slot(link.held.id)?.set_len(0);
-        wake(self.shared().departures());
-        match link.layout()? {
-            Layout { contents: Contents::Forward, data } => {
-                let ticket = Ticket::from_bytes(&link.bytes()[data])?;
-                session.redeem_once(ticket, Patience::of(Duration::ZERO)).map(Some)
-            }
-            _ => Ok(Some(link)),
-        }
+        self.pop(&mut None, &Cell::new(None))
     }
 
     pub fn receive(&self, patience: Patience<'_>) -> Result<Option<Object>> {
-        self.wait(self.shared().arrivals(), patience, || self.try_receive())
+        let (mut fetched, spilled) = (None, Cell::new(None));
+        self.wait(self.shared().arrivals(), patience, || {
+            loop {
+                let message = self.pop(&mut fetched, &spilled)?;
+                let Some(held) = spilled.take() else { return Ok(message) };
+                // While it is still in the queue, so that a failure loses nothing.
+                fetched = match (held.id, Object::fetch(held, || patience.for_room())) {
+                    (_, Err(error)) if is_passing(&error) => return Err(error),
+                    outcome => Some(outcome),
+                };
+            }
+        })
+    }
+
+    /// Takes the first message if it is in memory or has been `fetched`. Otherwise it stays, and
+    /// a view of it is left in `spilled`.
+    #[inline]
+    fn pop(
+        &self,
+        fetched: &mut Option<(ObjectId, Result<Object>)>,
+        spilled: &Cell<Option<Held>>,
+    ) -> Result<Option<Object>> {
+        let (session, is_absent) = (self.session(), Cell::new(false));
+        let fetched_id = fetched.as_ref().map(|(id, _)| *id);
+        let view = |id| {
+            let held = session.take(id, Hold::View).ok()?;
+            if session.is_spilled(id) && fetched_id != Some(id) {
+                is_absent.set(true);
+                spilled.set(Some(held));
+                return None;
+            }
+            Some(held)
+        };
+        let take = |id| {
+            let link = view(id)?;
+            // A link that forwards is too small to be spilled.
+            if fetched_id == Some(id) {
+                return Some((id, Head::Fetched(link)));
+            }
+            let link = Object::new(link).ok()?;
+            let Ok(Layout { contents: Contents::Forward, data }) = link.layout() else {
+                return Some((id, Head::Link(link)));
+            };
+            let ticket = Ticket::from_bytes(&link.bytes()[data]).ok()?;
+            Some((id, Head::Forwarded { ticket, held: view(ticket.object())?, _link: link }))
+        };
+        let (id, head) = match self.shared().pop(take) {
+            Ok(Some(popped)) => popped,
+            Ok(None) => return Ok(None),
+            Err(Damaged) if is_absent.get() => return Ok(None),
+            Err(damaged) => return session.lock().member_id().and(Err(damaged.into())),
+        };
+        spilled.set(None);
+        session.slot(id)?.set_len(0);
+        wake(self.shared().departures());
+        let mut open = |held: Held| match fetched.take() {
+            Some((id, message)) if id == held.id => message,
+            _ => Object::new(held),
+        };
+        match head {
+            Head::Link(link) => Ok(link),
+            Head::Forwarded { ticket, held, .. } => {
+                session.accept_once(ticket, open(held), Patience::of(Duration::ZERO))
+            }
+            Head::Fetched(link) => open(link),
+        }
+        .map(Some)
     }
 
     /// Sleeps in slices, so a waker that dies halfway costs at most one slice.

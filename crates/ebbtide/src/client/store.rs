@@ -7,15 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::{
-    Draft, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, Ref, SOCKET_VARIABLE, Session, View,
+    Draft, JOB_VARIABLE, Job, Launcher, Object, RUN_VARIABLE, Ref, SOCKET_VARIABLE, Session, View,
     report_attachment,
 };
 use crate::format::{ArrayHeader, Contents, Layout};
-use crate::patience::Patience;
+use crate::patience::{Patience, ROOM_TIMEOUT as DEFAULT_TIMEOUT};
 use crate::protocol::{Address, NamedObject, Stats};
 use crate::{Config, Result};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A connection to a store. It may be cloned, shared between threads, and inherited by `fork`.
 #[derive(Clone, Debug)]
@@ -27,7 +25,7 @@ pub struct Store {
 fn own_job() -> Result<Job> {
     static OWN: OnceLock<Job> = OnceLock::new();
     let candidate = Job::inherited().map_or_else(|| Job::new(Config::default()), Ok)?;
-    Ok(*OWN.get_or_init(|| candidate))
+    Ok(OWN.get_or_init(|| candidate).clone())
 }
 
 impl Store {
@@ -77,7 +75,7 @@ impl Store {
 
     /// Makes `connect()` in the command's process, Rust or Python, reach this store.
     pub fn share_with<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        let (job, address) = (self.session.job, self.session.address());
+        let (job, address) = (&self.session.job, self.session.address());
         match job.with_store(address) {
             Some(job) => command.env(JOB_VARIABLE, job.to_string()).env_remove(SOCKET_VARIABLE),
             None => {
@@ -116,8 +114,9 @@ impl Store {
         }
     }
 
+    /// Waits for room as `put` does, if the object has to come back from disk.
     pub fn get(&self, object: &Ref) -> Result<View> {
-        View::new(self.session.read(object)?)
+        View::new(Object::fetch(self.session.view(object)?, || self.patience())?)
     }
 
     /// Keeps `object` under `name` until it is deleted or replaced, or `ttl` has passed.

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::link::unexpected;
-use super::session::Held;
+use super::restore::is_passing;
 use super::{Object, Ref, Session};
 use crate::patience::Patience;
 use crate::protocol::{Reply, Request};
@@ -26,6 +26,10 @@ pub struct Ticket {
 
 impl Ticket {
     pub const BYTES: usize = 24;
+
+    pub fn object(self) -> ObjectId {
+        self.object
+    }
 
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
         zerocopy::transmute!([self.object.0, self.kept_under.0, self.serial])
@@ -82,33 +86,42 @@ impl Session {
 
     /// Works for as long as the object lives, also after the ticket has been used.
     pub fn redeem(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Ref> {
-        let (held, _was_first) = self.take_and_cancel(ticket, Hold::Ref, patience)?;
-        Ok(Ref(held))
+        let held = self.take(ticket.object, Hold::Ref)?;
+        self.cancel(ticket, patience).map(|_was_first| Ref(held))
     }
 
-    /// For a message, which has one receiver. It works even if the keeper has died meanwhile.
+    /// For a message, which has one receiver. Unless that was spilled, it works even if the
+    /// keeper has died meanwhile.
     #[inline]
     pub fn redeem_once(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Object> {
-        match self.take_and_cancel(ticket, Hold::View, patience)? {
-            (held, true) => Object::new(held),
-            (_, false) => Err(Error::ObjectGone("the message has been received already".into())),
+        match Object::fetch(self.take(ticket.object, Hold::View)?, || patience.for_room()) {
+            Err(error) if is_passing(&error) => Err(error),
+            message => self.accept_once(ticket, message, patience),
         }
     }
 
+    /// Uses up the ticket of a message that has been fetched, or that never can be.
     #[inline]
-    fn take_and_cancel(
-        self: &Arc<Self>,
+    pub(super) fn accept_once(
+        &self,
         ticket: Ticket,
-        hold: Hold,
+        message: Result<Object>,
         patience: Patience<'_>,
-    ) -> Result<(Held, bool)> {
-        let held = self.take(ticket.object, hold)?;
-        let cancelled = match ticket.kept_under {
-            ObjectId(0) => self.slot(ticket.object)?.redeem_ticket(ticket.serial),
+    ) -> Result<Object> {
+        match self.cancel(ticket, patience)? {
+            true => message,
+            false => Err(Error::ObjectGone("the message has been received already".into())),
+        }
+    }
+
+    /// Returns whether the ticket was still valid.
+    #[inline]
+    fn cancel(&self, ticket: Ticket, patience: Patience<'_>) -> Result<bool> {
+        match ticket.kept_under {
+            ObjectId(0) => Ok(self.slot(ticket.object)?.redeem_ticket(ticket.serial)),
             scope => self
-                .call_for_done(&Request::RedeemTicket { scope, serial: ticket.serial }, patience)?,
-        };
-        Ok((held, cancelled))
+                .call_for_done(&Request::RedeemTicket { scope, serial: ticket.serial }, patience),
+        }
     }
 }
 

@@ -183,7 +183,8 @@ impl Writable {
     }
 
     fn count_if_worthwhile(object: &Object) -> Option<WritableCount> {
-        (object.bytes().len() as u64 > PAGED_FROM_BYTES).then(WritableCount::take)?
+        let is_in_arena = object.copy.is_none();
+        (is_in_arena && object.bytes().len() as u64 > PAGED_FROM_BYTES).then(WritableCount::take)?
     }
 
     fn new(backing: Backing, object: &Object, start: *mut u8, count: WritableCount) -> Self {

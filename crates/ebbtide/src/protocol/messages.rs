@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{InventoryPage, Nonce, Proof};
-use crate::Error;
 use crate::sys::process::ProcessId;
 use crate::table::ObjectId;
+use crate::{Error, Size};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -43,6 +43,16 @@ pub(crate) enum Request {
     RedeemTicket {
         scope: ObjectId,
         serial: u64,
+    },
+    /// Brings a spilled object back, into the block of the sender's draft if it needs one.
+    Restore {
+        object: ObjectId,
+        into: Option<ObjectId>,
+    },
+    /// A piece of a spilled object, for when no room can be made for it.
+    ReadSpilled {
+        object: ObjectId,
+        at: u64,
     },
     SetName {
         name: String,
@@ -114,6 +124,12 @@ pub(crate) enum Reply {
     Granted(Grant),
     Short(Shortage),
     Object(Option<ObjectId>),
+    /// The object is on disk, and needs a block of this size.
+    Spilled {
+        bytes: u64,
+        checksum: u64,
+    },
+    Bytes(Vec<u8>),
     Serial(u64),
     Done(bool),
     Names(Vec<NamedObject>),
@@ -128,6 +144,7 @@ pub(crate) enum Refusal {
     AccessDenied(String),
     Full(String),
     ObjectGone,
+    Unreadable(DiskFault),
 }
 
 impl From<Refusal> for Error {
@@ -137,6 +154,9 @@ impl From<Refusal> for Error {
             Refusal::AccessDenied(why) => Self::AccessDenied(why),
             Refusal::Full(why) => Self::StoreFull(why),
             Refusal::ObjectGone => Self::object_gone(),
+            Refusal::Unreadable(fault) => Self::ObjectGone(format!(
+                "the object was spilled, and cannot be read back: {fault}. Check the disk of the spill directory."
+            )),
         }
     }
 }
@@ -148,6 +168,7 @@ pub(crate) struct Welcome {
     pub slots: u32,
     /// An observer gets no descriptors, and may ask for statistics only.
     pub is_member: bool,
+    pub spills: bool,
 }
 
 /// Blocks of the size asked for, side by side from `offset`.
@@ -165,6 +186,20 @@ pub(crate) struct Shortage {
     pub room_bytes: u64,
     /// It would not fit even if the store were empty.
     pub hopeless: bool,
+    /// Why spilling has not made room.
+    pub disk: Option<DiskFault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub(crate) enum DiskFault {
+    #[error("the disk is still writing")]
+    Busy,
+    #[error("the spill limit ({}) is reached", Size(*bytes))]
+    Limit { bytes: u64 },
+    #[error("{}", std::io::Error::from_raw_os_error(*.0))]
+    Errno(i32),
+    #[error("its data is damaged")]
+    Damaged,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -234,7 +269,7 @@ pub struct Stats {
     pub bookkeeping_bytes: u64,
     /// Given back, but not yet let go of by the kernel.
     pub returning_bytes: u64,
-    /// On disk. Always zero, since stores do not spill.
+    /// Objects that are on disk and not in memory.
     pub spilled_bytes: u64,
     /// The most that the arena has held.
     pub peak_bytes: u64,

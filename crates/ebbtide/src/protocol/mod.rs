@@ -21,8 +21,19 @@ pub(crate) const MAX_NAME_BYTES: usize = 1024;
 /// Ids in one `Nest` request. An object may contain any number of refs.
 pub(crate) const MAX_NESTED_PER_REQUEST: usize = 4096;
 pub(crate) const MAX_BLOCKS_PER_GRANT: u16 = 256;
+/// Of a spilled object in one `Bytes` reply.
+pub(crate) const PIECE_BYTES: u64 = 60 * 1024;
+pub(crate) const STRETCH_BYTES: usize = 1 << 20;
 /// Blocks start and end at multiples of this.
 pub(crate) const BLOCK_ALIGNMENT: u64 = 64;
+
+/// Of spilled bytes. Stretches are summed, so that several threads can each take some.
+pub(crate) fn checksum(bytes: &[u8], first_stretch: u64) -> u64 {
+    let stretches = (first_stretch..).zip(bytes.chunks(STRETCH_BYTES));
+    let hashes =
+        stretches.map(|(seed, bytes)| twox_hash::XxHash3_64::oneshot_with_seed(seed, bytes));
+    hashes.fold(0, u64::wrapping_add)
+}
 
 pub fn check_name(name: &str) -> crate::Result<()> {
     match name.len() {

@@ -166,6 +166,11 @@ impl Mapping {
         self.hint(pages, Advice::LinuxPopulateRead);
     }
 
+    /// Drops this process's page tables for whole pages of a shared mapping. The pages stay.
+    pub(crate) fn forget(&self, pages: &Range<u64>) {
+        self.hint(pages, Advice::LinuxDontNeed);
+    }
+
     fn hint(&self, pages: &Range<u64>, advice: Advice) {
         let _optional = self.advise(pages, advice);
     }

@@ -8,11 +8,13 @@ mod mapping;
 mod presence;
 pub mod process;
 pub(crate) mod socket;
+mod spill_file;
 
 pub(crate) use bell::Bell;
 pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
 pub(crate) use mapping::{HUGE_PAGE_BYTES, Mapping, SharedWords, huge_pages_may_work, page_bytes};
 pub(crate) use presence::{Presence, is_present};
+pub(crate) use spill_file::SpillFile;
 
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];

@@ -70,7 +70,7 @@ impl Slot<'_> {
     }
 
     #[inline]
-    fn commit(self, expected: State, next: State) -> bool {
+    pub(super) fn commit(self, expected: State, next: State) -> bool {
         self.state_word().swap_if(expected.0, next.0)
     }
 }

@@ -111,6 +111,13 @@ impl<'a> Slot<'a> {
         self.banks_in_use().any(|bank| self.bank_word(bank).get() != 0) || self.has_ticket()
     }
 
+    /// The scan for views alone.
+    pub(crate) fn is_viewed(self) -> bool {
+        let every_member = u64::MAX / ((1 << BITS_PER_MEMBER) - 1);
+        let views = every_member << Hold::View as u32;
+        self.banks_in_use().any(|bank| self.bank_word(bank).get() & views != 0)
+    }
+
     pub(crate) fn holders(self) -> impl Iterator<Item = MemberId> {
         self.banks_in_use().flat_map(move |bank| {
             let word = self.bank_word(bank).get();

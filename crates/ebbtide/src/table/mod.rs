@@ -12,6 +12,7 @@ mod members;
 mod model;
 mod queue;
 mod slot;
+mod spills;
 mod tickets;
 mod word;
 

@@ -50,6 +50,8 @@ impl State {
     pub(super) const UNBACKED: u64 = 1 << 43;
     /// Only the keeper may free the block: its producer's note of the extent is void.
     pub(super) const ADOPTED: u64 = 1 << 44;
+    /// The object's bytes are not at its offset, or will soon not be.
+    pub(super) const SPILLED: u64 = 1 << 45;
 
     #[inline]
     pub(super) fn new(generation: u64, phase: Phase) -> Self {
@@ -85,10 +87,18 @@ impl State {
         self.0 & Self::ADOPTED != 0
     }
 
+    #[inline]
+    pub(crate) fn is_spilled(self) -> bool {
+        self.0 & Self::SPILLED != 0
+    }
+
     /// The same flags, and no mark.
     #[inline]
     pub(super) fn becoming(self, generation: u64, phase: Phase) -> Self {
-        Self(Self::new(generation, phase).0 | self.0 & (Self::UNBACKED | Self::ADOPTED))
+        Self(
+            Self::new(generation, phase).0
+                | self.0 & (Self::UNBACKED | Self::ADOPTED | Self::SPILLED),
+        )
     }
 
     #[inline]

@@ -78,7 +78,9 @@ impl<H: Host> Keeper<'_, H> {
             Some((Limit::Arena { bytes: arena_bytes }, arena_bytes)),
         ];
         match limits.into_iter().flatten().find(|(_, bytes)| request.block_bytes > *bytes) {
-            Some((limit, room_bytes)) => Err(Shortage { limit, room_bytes, hopeless: true }),
+            Some((limit, room_bytes)) => {
+                Err(Shortage { limit, room_bytes, hopeless: true, disk: None })
+            }
             None => Ok(()),
         }
     }
@@ -117,7 +119,7 @@ impl<H: Host> Keeper<'_, H> {
         request: &Allocation,
         count: u64,
     ) -> Result<Grant, Shortage> {
-        let short = |limit, room_bytes| Shortage { limit, room_bytes, hopeless: false };
+        let short = |limit, room_bytes| Shortage { limit, room_bytes, hopeless: false, disk: None };
         if !self.ledger.has_vacancy() {
             return Err(short(Limit::Objects { count: self.ledger.capacity() }, 0));
         }

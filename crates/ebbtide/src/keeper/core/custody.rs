@@ -112,7 +112,7 @@ impl<H: Host> Keeper<'_, H> {
 
     /// The scope that a slot has now, if it is a scope's slot.
     pub(super) fn scope_in(&self, slot: u32) -> Option<ObjectId> {
-        self.ledger.get(slot).filter(|block| block.bytes == 0)?;
+        self.ledger.get(slot).filter(|block| block.is_scope)?;
         Some(ObjectId::new(slot, self.table.slot(slot)?.state().generation()))
     }
 

@@ -12,8 +12,9 @@ use crate::table::{GROUP_SLOTS, MAX_GENERATION, MemberId, ObjectId};
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Block {
     pub offset: u64,
-    /// Zero for a scope.
+    /// Zero for a scope, and for an object that is on disk.
     pub bytes: u64,
+    pub is_scope: bool,
     pub producer: MemberId,
     pub producer_pid: u32,
     pub payer: Payer,
@@ -25,6 +26,8 @@ pub(super) struct Block {
     pub idle: Option<(u64, Millis)>,
     /// The generation that is waiting to have its slack cut off.
     pub oversized: u64,
+    /// Its place among those that could be spilled, or zero.
+    pub turn: u64,
 }
 
 impl Block {
@@ -39,11 +42,18 @@ impl Block {
             orphaned: bytes == 0,
             idle: None,
             oversized: 0,
+            turn: 0,
+            is_scope: bytes == 0,
         }
     }
 
     pub(super) fn range(&self) -> Range<u64> {
         self.offset..self.offset + self.bytes
+    }
+
+    /// Leaves the slot with no memory.
+    pub(super) fn take_range(&mut self) -> Range<u64> {
+        self.offset..self.offset + std::mem::take(&mut self.bytes)
     }
 }
 

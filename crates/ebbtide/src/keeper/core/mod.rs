@@ -8,18 +8,22 @@ mod admission;
 mod ages;
 mod budget;
 mod custody;
+mod disk;
 mod ledger;
 mod names;
 mod origins;
 mod reclaim;
 mod report;
+mod restoring;
 mod retention;
 mod returning;
 mod runs;
 mod space;
+mod spilling;
 mod tenancy;
 #[cfg(test)]
 mod tests;
+mod waiting;
 mod warm;
 
 use std::collections::BTreeMap;
@@ -28,6 +32,7 @@ use std::ops::Range;
 pub use budget::Quota;
 pub(crate) use budget::{Budget, Share};
 use custody::Custody;
+pub(crate) use disk::{Transfer, Transferred};
 use ledger::Ledger;
 use names::Names;
 use origins::Origins;
@@ -35,10 +40,12 @@ use reclaim::{Agenda, LEAVE_IDLE_MS};
 use returning::Audit;
 pub(crate) use returning::Punch;
 use space::Space;
+use spilling::Spills;
 use tenancy::{Bounds, Tenancy};
+use waiting::{Awaited, Waiter};
 
 use super::Config;
-use crate::protocol::{Allocation, Limit, Payer, Refusal, Reply, Request};
+use crate::protocol::{Payer, Refusal, Reply, Request};
 use crate::sys::process::ProcessId;
 use crate::table::{MemberId, Slot, Table};
 
@@ -47,7 +54,6 @@ pub(crate) type Millis = u64;
 /// Names a connection.
 pub(crate) type ClientId = u64;
 
-const WAITING_TICK_MS: Millis = 1;
 const OWING_TICK_MS: Millis = 5;
 const BUSY_TICK_MS: Millis = 100;
 const IDLE_TICK_MS: Millis = 250;
@@ -56,8 +62,6 @@ const URGENT_PROBE_MS: Millis = 10;
 const LONGEST_PROBE_MS: Millis = 700;
 /// Children can be forked, and die, faster than routine probes would free their records.
 const NEWCOMERS_PER_PROBE: usize = 64;
-/// Members ask again, with their headroom read afresh, if they want to wait longer.
-const LONGEST_WAIT_MS: Millis = 1_000;
 const TRIM_REPEATS: u8 = 2;
 
 /// All that the keeper needs from the kernel.
@@ -74,28 +78,8 @@ pub(crate) trait Host {
     fn pid(&self) -> u32;
     /// Must not block. The driver hands `punch` back to [`Keeper::punched`].
     fn start_punch(&mut self, punch: Punch);
-}
-
-#[derive(Debug)]
-enum Awaited {
-    Room {
-        member: MemberId,
-        request: Allocation,
-        has_appealed: bool,
-    },
-    Name(String),
-    /// The end of this many punches since the start, and then of `repeats` more if they help.
-    Trim {
-        punches: u64,
-        repeats: u8,
-    },
-}
-
-#[derive(Debug)]
-struct Waiter {
-    client: ClientId,
-    awaited: Awaited,
-    deadline: Millis,
+    /// Must not block either.
+    fn start_transfer(&mut self, transfer: Transfer);
 }
 
 pub(crate) struct Keeper<'t, H> {
@@ -106,6 +90,7 @@ pub(crate) struct Keeper<'t, H> {
     pub(crate) trespass: Option<String>,
     tenant: String,
     tenancy: Option<Tenancy>,
+    spills: Option<Spills>,
     bounds: Bounds,
     first_payer: Option<Payer>,
     has_several_payers: bool,
@@ -141,7 +126,7 @@ impl<'t, H: Host> Keeper<'t, H> {
     pub(crate) fn new(
         host: H,
         table: Table<'t>,
-        config: Config,
+        config: &Config,
         arena_bytes: u64,
         page_bytes: u64,
     ) -> Self {
@@ -151,6 +136,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             trespass: None,
             tenant: "default".into(),
             tenancy: None,
+            spills: None,
             bounds: Bounds::WIDEST,
             first_payer: None,
             has_several_payers: false,
@@ -226,6 +212,14 @@ impl<'t, H: Host> Keeper<'t, H> {
             Request::RedeemTicket { scope, serial } => {
                 Reply::Done(self.redeem_ticket(scope, serial))
             }
+            Request::Restore { object, into } => {
+                let reply = self.restore(object, into);
+                return Ok(reply.or_else(|| self.wait(client, Awaited::Restore(object), u16::MAX)));
+            }
+            Request::ReadSpilled { object, at } => match self.start_peek(object, at) {
+                Some(serial) => return Ok(self.wait(client, Awaited::Peek(serial), 0)),
+                None => Reply::Done(false),
+            },
             Request::SetName { name, object, ttl_ms } => {
                 self.set_name(&name, object, ttl_ms).map(|()| Reply::Done(true))?
             }
@@ -255,70 +249,6 @@ impl<'t, H: Host> Keeper<'t, H> {
         }))
     }
 
-    fn wait(&mut self, client: ClientId, awaited: Awaited, wait_ms: u16) -> Option<Reply> {
-        let deadline = self.now + Millis::from(wait_ms).min(LONGEST_WAIT_MS);
-        let mut waiter = Waiter { client, awaited, deadline };
-        let reply = self.try_to_serve(&mut waiter);
-        self.waiters.extend(reply.is_none().then_some(waiter));
-        reply
-    }
-
-    fn try_to_serve(&mut self, waiter: &mut Waiter) -> Option<Reply> {
-        let is_due = waiter.deadline <= self.now;
-        match &mut waiter.awaited {
-            Awaited::Room { member, request, has_appealed } => {
-                // Asked first, so that what a lender gives up during the attempt is not missed.
-                let share = self.tenancy.as_ref().map(|tenancy| &tenancy.share);
-                let was_answered = *has_appealed && !share.is_some_and(Share::awaits_answer);
-                let outcome = self.allocate(*member, request);
-                let share = self.tenancy.as_ref().map(|tenancy| &tenancy.share);
-                let bytes = admission::cost_bytes(request, self.space.page_bytes());
-                let shortage = match outcome {
-                    Ok(grant) => {
-                        share.inspect(|share| share.served(bytes));
-                        return Some(Reply::Granted(grant));
-                    }
-                    Err(shortage) if shortage.hopeless => return Some(Reply::Short(shortage)),
-                    Err(shortage) => shortage,
-                };
-                // Room that is already on its way is worth waiting for, even with no timeout.
-                let mut is_coming = self.punches_running > 0 || !self.to_punch.is_empty();
-                if let (Some(share), Limit::Pool { .. }) = (share, shortage.limit) {
-                    share.want(self.now, bytes, !std::mem::replace(has_appealed, true));
-                    is_coming |= !was_answered;
-                }
-                let is_overdue = waiter.deadline + LONGEST_WAIT_MS <= self.now;
-                (is_overdue || (is_due && !is_coming)).then_some(Reply::Short(shortage))
-            }
-            Awaited::Name(name) => {
-                let object = self.names.lookup(name);
-                (object.is_some() || is_due).then_some(Reply::Object(object))
-            }
-            Awaited::Trim { punches, repeats } => {
-                let has_ended = |keeper: &Self, punches| {
-                    keeper.punches_started - keeper.punches_running >= punches
-                };
-                if has_ended(self, *punches) && *repeats > 0 && self.excess_bytes() > 0 {
-                    self.punch_again();
-                    self.flush_punches();
-                    (*punches, *repeats) = (self.punches_started, *repeats - 1);
-                }
-                has_ended(self, *punches).then_some(Reply::Done(true))
-            }
-        }
-    }
-
-    fn serve_waiters(&mut self) {
-        for mut waiter in std::mem::take(&mut self.waiters) {
-            match self.try_to_serve(&mut waiter) {
-                Some(reply) => self.replies.push((waiter.client, reply)),
-                None => self.waiters.push(waiter),
-            }
-        }
-        self.flush_punches();
-        self.report_use();
-    }
-
     /// A closed connection often means a death, but only the member's lock can tell.
     pub(crate) fn disconnected(&mut self, client: ClientId) {
         self.waiters.retain(|waiter| waiter.client != client);
@@ -326,12 +256,6 @@ impl<'t, H: Host> Keeper<'t, H> {
     }
 
     pub(crate) fn next_tick(&self) -> Millis {
-        let wake = |waiter: &Waiter| match waiter.awaited {
-            // Releases make no system call, so nothing but looking will show them.
-            Awaited::Room { .. } => self.ticked_at + WAITING_TICK_MS,
-            Awaited::Name(_) => waiter.deadline,
-            Awaited::Trim { .. } => Millis::MAX,
-        };
         let is_busy = self.probe_soon || !self.idle.is_empty() || self.space.aging_bytes() > 0;
         let is_owing = self.tenancy.as_ref().is_some_and(|tenancy| tenancy.debt.bytes > 0);
         let pause_ms = match is_owing && self.space.committed_bytes() > 0 {
@@ -339,7 +263,8 @@ impl<'t, H: Host> Keeper<'t, H> {
             false if is_busy => BUSY_TICK_MS,
             false => IDLE_TICK_MS,
         };
-        self.waiters.iter().map(wake).fold(self.ticked_at + pause_ms, Millis::min)
+        let looks = self.waiters.iter().map(|waiter| waiter.next_look(self.ticked_at));
+        looks.fold(self.ticked_at + pause_ms, Millis::min)
     }
 
     pub(crate) fn tick(&mut self, now: Millis) {

@@ -108,7 +108,7 @@ impl<H: Host> Keeper<'_, H> {
         });
         page.map(|(name, entry)| NamedObject {
             name: name.to_string(),
-            bytes: self.live_bytes_in(entry.object.slot()),
+            bytes: self.object_bytes_in(entry.object.slot()),
             age: Duration::from_millis(self.now - entry.named_at),
             expires_in: entry
                 .expires_at

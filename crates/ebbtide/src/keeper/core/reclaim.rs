@@ -50,6 +50,7 @@ impl<'t, H: Host> Keeper<'t, H> {
     fn examine(&mut self, index: u32, freed: &mut Freed) {
         let Some(slot) = self.granted_slot(index) else { return };
         slot.void_ticket_unless_open(|scope| self.scope_in(scope));
+        self.rank(index, slot);
         let (state, is_held) = (slot.state(), slot.is_held());
         let has_slack = is_held && self.slack(index, slot, state).is_some();
         // Generations that change at every look could otherwise make an agenda grow without end.
@@ -101,7 +102,8 @@ impl<'t, H: Host> Keeper<'t, H> {
     fn take_back(&mut self, id: ObjectId, used_at: Millis, freed: &mut Freed) {
         let Some(slot) = self.granted_slot(id.slot()) else { return };
         let state = slot.state();
-        if state.generation() != id.generation() || !slot.vacate(state) {
+        let is_due = state.generation() == id.generation() && !self.is_in_transfer(id.slot());
+        if !is_due || !slot.vacate(state) {
             if let Some(block) = self.ledger.get_mut(id.slot()) {
                 block.idle = None;
             }
@@ -110,8 +112,9 @@ impl<'t, H: Host> Keeper<'t, H> {
             return;
         }
         let Some(block) = self.ledger.vacate(self.now, id) else { return };
-        self.custody.release_dependants(self.table, id, block.bytes == 0);
-        freed.ended_a_scope |= block.bytes == 0;
+        self.custody.release_dependants(self.table, id, block.is_scope);
+        freed.ended_a_scope |= block.is_scope;
+        self.forget_spill(id.slot(), block.turn);
         for range in [Some(block.range()), self.margins.remove(&id.slot())].into_iter().flatten() {
             if state.is_unbacked() {
                 self.space.abandon(range, block.payer, &mut self.to_punch);

@@ -14,18 +14,29 @@ const INVENTORY_SLOTS: u32 = if cfg!(test) { 128 } else { 1 << 16 };
 
 impl<H: Host> Keeper<'_, H> {
     /// The length that a member wrote, as far as it can be true.
-    pub(super) fn live_bytes_in(&self, index: u32) -> u64 {
+    fn live_bytes_in(&self, index: u32) -> u64 {
         let both = self.ledger.get(index).zip(self.table.slot(index));
         both.map_or(0, |(block, slot)| slot.len().min(block.bytes))
     }
 
+    /// The same, be the object in memory or on disk.
+    pub(super) fn object_bytes_in(&self, index: u32) -> u64 {
+        let spilled = self.spill_record(index).zip(self.table.slot(index));
+        spilled.map_or_else(
+            || self.live_bytes_in(index),
+            |(record, slot)| slot.len().min(record.bytes),
+        )
+    }
+
     pub(super) fn stats(&self) -> Stats {
-        let (mut objects, mut live_bytes) = (0, 0);
+        let (mut objects, mut live_bytes, mut spilled_bytes) = (0, 0, 0);
         let mut warm_bytes = self.space.warm_page_bytes();
         for (index, slot) in self.granted_slots() {
             if slot.is_held() {
-                let bytes = self.live_bytes_in(index);
-                live_bytes += bytes;
+                let in_memory = self.live_bytes_in(index);
+                let bytes = if in_memory > 0 { in_memory } else { self.object_bytes_in(index) };
+                live_bytes += in_memory;
+                spilled_bytes += bytes - in_memory;
                 objects += u64::from(bytes > 0);
             } else {
                 warm_bytes += self.ledger.get(index).map_or(0, |block| block.bytes);
@@ -47,7 +58,7 @@ impl<H: Host> Keeper<'_, H> {
             warm_bytes,
             bookkeeping_bytes: table_bytes,
             returning_bytes: arena_bytes.saturating_sub(kept_bytes),
-            spilled_bytes: 0,
+            spilled_bytes,
             peak_bytes: self.peak_bytes,
             objects,
             names: self.names.len() as u64,
@@ -67,7 +78,7 @@ impl<H: Host> Keeper<'_, H> {
         let end = from_slot.saturating_add(INVENTORY_SLOTS).min(reach);
         let mut held = Vec::new();
         for index in from_slot..end {
-            let bytes = self.live_bytes_in(index);
+            let bytes = self.object_bytes_in(index);
             let Some(slot) = self.granted_slot(index).filter(|slot| bytes > 0 && slot.is_held())
             else {
                 continue;

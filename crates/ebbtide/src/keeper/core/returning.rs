@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::runs::merged;
 use super::{Host, Keeper, Millis};
 use crate::sys::HUGE_PAGE_BYTES;
 use crate::units::MIB;
@@ -33,6 +34,7 @@ pub(super) struct Audit {
 impl<H: Host> Keeper<'_, H> {
     pub(super) fn return_expired(&mut self) {
         self.space.expire(self.now, &mut self.to_punch);
+        self.spills.iter_mut().for_each(|spills| spills.disk.expire(self.now));
         if self.ledger.has_pages_to_return() {
             self.return_table_pages(TABLE_RETENTION_MS);
         }
@@ -57,6 +59,7 @@ impl<H: Host> Keeper<'_, H> {
         self.gather();
         self.space.evict(u64::MAX, &mut self.to_punch);
         self.space.forget_demand();
+        self.spills.iter_mut().for_each(|spills| spills.disk.trim());
         self.ledger.suspect_all_empty();
         self.return_table_pages(0);
     }
@@ -105,13 +108,8 @@ impl<H: Host> Keeper<'_, H> {
 
     /// Merges neighbours first: one large hole is far cheaper, and splits no huge page.
     pub(super) fn flush_punches(&mut self) {
-        let mut arena = std::mem::take(&mut self.to_punch);
-        arena.sort_unstable_by_key(|range| range.start);
-        arena.dedup_by(|next, last| {
-            let continues = last.end == next.start;
-            last.end = if continues { next.end } else { last.end };
-            continues
-        });
+        self.flush_disk_punches();
+        let arena = merged(std::mem::take(&mut self.to_punch));
         if !arena.is_empty() {
             self.start_punch(Punch { arena, ..Punch::default() });
         }

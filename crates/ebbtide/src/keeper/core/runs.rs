@@ -29,6 +29,17 @@ pub(super) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     a.start.max(b.start)..a.end.min(b.end)
 }
 
+/// In order, with neighbours as one.
+pub(super) fn merged(mut ranges: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, last| {
+        let continues = last.end == next.start;
+        last.end = if continues { next.end } else { last.end };
+        continues
+    });
+    ranges
+}
+
 impl Runs {
     pub(super) fn bytes(&self) -> u64 {
         self.bytes

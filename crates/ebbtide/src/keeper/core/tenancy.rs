@@ -111,6 +111,9 @@ impl<H: Host> Keeper<'_, H> {
             self.gather();
         }
         self.space.evict(owed_bytes, &mut self.to_punch);
+        if debt.unfair_bytes > 0 {
+            self.spill_until(debt.unfair_bytes, 0);
+        }
         if is_routine && debt.unfair_bytes > self.space.returning_bytes() {
             self.stop_recycling();
         }
@@ -127,7 +130,8 @@ impl<H: Host> Keeper<'_, H> {
 
     pub(super) fn report_use(&self) {
         let Some(Tenancy { share, debt, .. }) = &self.tenancy else { return };
-        let has_answered = debt.bytes == 0 || self.space.returning_bytes() == 0;
+        let is_spilling = debt.unfair_bytes > 0 && self.leaving_bytes() > 0;
+        let has_answered = debt.bytes == 0 || (self.space.returning_bytes() == 0 && !is_spilling);
         share.report(self.used_bytes() + self.excess_bytes(), has_answered.then_some(debt.appeal));
     }
 

@@ -8,5 +8,6 @@ mod origins;
 mod report;
 mod retention;
 mod sim;
+mod spilling;
 mod steps;
 mod tenants;

@@ -7,12 +7,13 @@ use std::sync::{Arc, mpsc};
 use ebbtide_memory::Gauge;
 use rustix::process::{Resource, getrlimit};
 
+use super::spiller::{Finished, Spiller};
 use crate::error::Context;
 use crate::keeper::Config;
-use crate::keeper::core::{Host, Punch};
+use crate::keeper::core::{Host, Punch, Transfer};
 use crate::protocol::Welcome;
 use crate::sys::process::ProcessId;
-use crate::sys::{self, Bell, HUGE_PAGE_BYTES, SharedWords};
+use crate::sys::{self, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile};
 use crate::table::{MAX_SLOTS, MemberId, Table};
 use crate::units::GIB;
 use crate::{Error, Result, Size};
@@ -26,11 +27,12 @@ pub(super) struct Files {
     pub arena: Arc<OwnedFd>,
     pub table: Arc<OwnedFd>,
     pub words: Arc<SharedWords>,
+    pub spill: Option<Arc<SpillFile>>,
     pub welcome: Welcome,
 }
 
 impl Files {
-    pub(super) fn create(config: Config) -> Result<Self> {
+    pub(super) fn create(config: &Config) -> Result<Self> {
         // Members map the arena twice and the table once, under the limits that we inherited.
         let allowed = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
         let max_file_bytes = allowed(Resource::Fsize).min(allowed(Resource::As) / 8);
@@ -56,8 +58,10 @@ impl Files {
             sys::create_memfd("ebbtide-table", table_bytes(slots)).context("create the table")?;
         let words = SharedWords::map(table.as_fd(), table_bytes(slots)).context("map the table")?;
         let store_id = u64::from_le_bytes(sys::random().context("get random bytes")?);
-        let welcome = Welcome { store_id, arena_bytes, slots, is_member: true };
-        Ok(Self { arena: arena.into(), table: table.into(), words: words.into(), welcome })
+        let spill = config.open_spill_file()?.map(Arc::new);
+        let welcome =
+            Welcome { store_id, arena_bytes, slots, is_member: true, spills: spill.is_some() };
+        Ok(Self { arena: arena.into(), table: table.into(), words: words.into(), spill, welcome })
     }
 
     pub(super) fn table(&self) -> Table<'_> {
@@ -71,17 +75,20 @@ pub(super) struct Linux {
     gauge: Gauge,
     to_punch: mpsc::Sender<Punch>,
     punched: mpsc::Receiver<Punch>,
-    punch_signal: Bell,
+    spiller: Option<Spiller>,
+    bell: Bell,
 }
 
 impl Linux {
     /// Punching has its own thread, because a writer can hold the file's lock for half a second.
     pub(super) fn new(files: &Files) -> Result<Self> {
-        let punch_signal = Bell::new().context("create an eventfd")?;
+        let bell = Bell::new().context("create an eventfd")?;
+        let start =
+            |file| Spiller::start(file, files.arena.as_fd(), files.welcome.arena_bytes, &bell);
+        let spiller = files.spill.clone().map(start).transpose()?;
         let (to_punch, orders) = mpsc::channel::<Punch>();
         let (report, punched) = mpsc::channel();
-        let (arena, table, signal) =
-            (files.arena.clone(), files.table.clone(), punch_signal.clone());
+        let (arena, table, signal) = (files.arena.clone(), files.table.clone(), bell.clone());
         let puncher = move || {
             for mut punch in orders {
                 for (file, holes) in [(&arena, &punch.arena), (&table, &punch.table)] {
@@ -100,17 +107,18 @@ impl Linux {
             .context("start a thread")?;
         let (arena, table, gauge) =
             (files.arena.clone(), files.table.clone(), Gauge::of_this_process());
-        Ok(Self { arena, table, gauge, to_punch, punched, punch_signal })
+        Ok(Self { arena, table, gauge, to_punch, punched, spiller, bell })
     }
 
-    /// Readable when there are finished punches.
-    pub(super) fn punch_signal(&self) -> BorrowedFd<'_> {
-        self.punch_signal.as_fd()
+    /// Readable when the other threads have finished something.
+    pub(super) fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
     }
 
-    pub(super) fn finished_punches(&self) -> Vec<Punch> {
-        self.punch_signal.silence();
-        self.punched.try_iter().collect()
+    pub(super) fn finished(&self) -> (Vec<Punch>, Vec<Finished>) {
+        self.bell.silence();
+        let transfers = self.spiller.iter().flat_map(|spiller| spiller.finished.try_iter());
+        (self.punched.try_iter().collect(), transfers.collect())
     }
 }
 
@@ -150,5 +158,11 @@ impl Host for Linux {
     fn start_punch(&mut self, punch: Punch) {
         // The thread ends only when this sender is dropped.
         let _ = self.to_punch.send(punch);
+    }
+
+    fn start_transfer(&mut self, transfer: Transfer) {
+        if let Some(spiller) = &self.spiller {
+            spiller.send(transfer);
+        }
     }
 }

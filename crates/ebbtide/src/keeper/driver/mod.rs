@@ -6,6 +6,7 @@ mod host;
 mod node;
 mod private;
 mod server;
+mod spiller;
 mod tenant;
 
 use std::collections::BTreeMap;
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use connection::{Connection, Door};
 use host::{Files, Linux};
-pub use node::{Node, Plan, TenantPlan};
+pub use node::{Node, Plan, SpillPlan, TenantPlan};
 pub use private::become_private_keeper;
 pub(crate) use private::{ORDERS_VARIABLE, Orders};
 use rustix::event::{Timespec, epoll};
@@ -28,13 +29,13 @@ use super::core::{ClientId, Keeper, Millis};
 use crate::error::Context;
 use crate::protocol::Secret;
 use crate::sys::process::ProcessId;
-use crate::sys::{self, futex};
+use crate::sys::{self, SpillFile, futex};
 use crate::table::{KEEPER_WORD, MAX_MEMBERS};
 use crate::units::millis;
 use crate::{Error, Result};
 
 const LISTENER: u64 = 0;
-const PUNCHER: u64 = 1;
+const FINISHED: u64 = 1;
 const STOP: u64 = 2;
 const BELL: u64 = 3;
 const FIRST_CLIENT: ClientId = 4;
@@ -70,7 +71,7 @@ struct Driver<'a> {
 /// Keeps a new store until its lifetime ends.
 fn keep(
     listener: BorrowedFd<'_>,
-    config: Config,
+    config: &Config,
     secret: Option<Secret>,
     lifetime: Lifetime<'_>,
 ) -> Result<()> {
@@ -80,7 +81,7 @@ fn keep(
 fn keep_in(
     files: Files,
     listener: BorrowedFd<'_>,
-    config: Config,
+    config: &Config,
     secret: Option<Secret>,
     lifetime: Lifetime<'_>,
 ) -> Result<()> {
@@ -93,8 +94,7 @@ fn keep_in(
         Lifetime::Tenant(lease) => Some((lease.bell.as_fd(), BELL)),
         Lifetime::Job(_) => None,
     };
-    for (fd, key) in [(listener, LISTENER), (host.punch_signal(), PUNCHER)].into_iter().chain(news)
-    {
+    for (fd, key) in [(listener, LISTENER), (host.bell(), FINISHED)].into_iter().chain(news) {
         watch(&epoll, fd, key).context("watch a descriptor")?;
     }
     let mut driver = Driver {
@@ -114,6 +114,10 @@ fn keep_in(
         next_client: FIRST_CLIENT,
         started: Instant::now(),
     };
+    if files.spill.is_some() {
+        driver.keeper.enable_spilling(SpillFile::max_bytes());
+        driver.keeper.set_spill_limit(config.spill_limit_bytes);
+    }
     let Lifetime::Tenant(lease) = lifetime else { return driver.run(lifetime) };
     driver.started = lease.started;
     driver.keeper.become_tenant(&lease.name, lease.open_share());
@@ -142,7 +146,7 @@ impl Driver<'_> {
     }
 
     fn run(&mut self, lifetime: Lifetime<'_>) -> Result<()> {
-        let mut events = Vec::with_capacity(256);
+        let mut events = Vec::<epoll::Event>::with_capacity(256);
         loop {
             let pause = Duration::from_millis(self.keeper.next_tick().saturating_sub(self.now()));
             let buffer = rustix::buffer::spare_capacity(&mut events);
@@ -151,22 +155,23 @@ impl Driver<'_> {
                 Err(error) => return Err(error).context("wait for requests"),
             }
             let had_clients = !self.connections.is_empty();
-            let mut was_rung = false;
-            for event in events.drain(..) {
-                match event.data.u64() {
-                    STOP => return Ok(()),
-                    BELL => was_rung = true,
-                    LISTENER => self.accept(),
-                    PUNCHER => self.finish_punches(),
-                    client => self.read(client),
-                }
-                self.send_replies();
-            }
+            // First, so that a request made after a reload meets the new terms.
+            let was_rung = events.iter().any(|event| event.data.u64() == BELL);
             if let Lifetime::Tenant(lease) = lifetime
                 && was_rung
                 && !self.read_lease(lease)
             {
                 return Ok(());
+            }
+            for event in events.drain(..) {
+                match event.data.u64() {
+                    STOP => return Ok(()),
+                    BELL => {}
+                    LISTENER => self.accept(),
+                    FINISHED => self.finish_work(),
+                    client => self.read(client),
+                }
+                self.send_replies();
             }
             let is_due = was_rung || self.now() >= self.keeper.next_tick();
             if is_due {
@@ -187,6 +192,7 @@ impl Driver<'_> {
         lease.bell.silence();
         let Some(terms) = lease.terms() else { return false };
         self.keeper.set_terms(terms.quota, terms.retain);
+        self.keeper.set_spill_limit(terms.spill_limit_bytes);
         (self.door.users, self.max_connections) = (terms.users, terms.max_connections);
         while self.connections.len() > self.max_connections && self.close_longest_idle() {}
         true
@@ -238,9 +244,13 @@ impl Driver<'_> {
         }
     }
 
-    fn finish_punches(&mut self) {
-        for punch in self.keeper.host.finished_punches() {
+    fn finish_work(&mut self) {
+        let (punches, transfers) = self.keeper.host.finished();
+        for punch in punches {
             self.keeper.punched(self.now(), punch);
+        }
+        for (transfer, outcome) in transfers {
+            self.keeper.transferred(self.now(), transfer, outcome);
         }
     }
 

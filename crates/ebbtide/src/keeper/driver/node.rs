@@ -11,7 +11,7 @@ use super::endpoint::Endpoint;
 use super::tenant::{Premises, Tenant, Terms};
 use crate::keeper::Config;
 use crate::keeper::core::{Budget, Quota};
-use crate::{Result, Retain, Size};
+use crate::{Error, Result, Retain, Size};
 
 const END_TIMEOUT: Duration = Duration::from_secs(2);
 /// A welcome carries two descriptors, which count against our limit until they are received.
@@ -22,7 +22,14 @@ const DESCRIPTORS_PER_CONNECTION: u64 = 2;
 pub struct Plan {
     pub limit_bytes: u64,
     pub retain: Retain,
+    pub spill: Option<SpillPlan>,
     pub tenants: Vec<TenantPlan>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SpillPlan {
+    pub directory: PathBuf,
+    pub limit_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +46,17 @@ impl Plan {
     pub fn pool_bytes(&self) -> u64 {
         let reserves = self.tenants.iter().map(|tenant| tenant.quota.reserve_bytes);
         reserves.fold(self.limit_bytes, u64::saturating_sub)
+    }
+
+    fn spill_directory(&self) -> Option<PathBuf> {
+        self.spill.as_ref().map(|spill| spill.directory.clone())
+    }
+
+    /// Tenants have fixed parts of the disk, in proportion to their limits.
+    fn spill_limit_bytes(&self, quota: Quota) -> Option<u64> {
+        let bytes = u128::from(self.spill.as_ref()?.limit_bytes?) * u128::from(quota.limit_bytes);
+        let limits = self.tenants.iter().map(|tenant| u128::from(tenant.quota.limit_bytes));
+        bytes.checked_div(limits.sum())?.try_into().ok()
     }
 }
 
@@ -67,6 +85,7 @@ pub struct Node {
     budget: Budget,
     started: Instant,
     log: fn(&str),
+    spill_directory: Option<PathBuf>,
     /// By socket.
     running: BTreeMap<PathBuf, Running>,
 }
@@ -75,13 +94,17 @@ impl Node {
     /// `log` is told when a tenant's store ends, on any thread.
     pub fn start(plan: &Plan, log: fn(&str)) -> Result<Self> {
         let (budget, running) = Default::default();
-        let mut node = Self { budget, started: Instant::now(), log, running };
+        let (started, spill_directory) = (Instant::now(), plan.spill_directory());
+        let mut node = Self { budget, started, log, spill_directory, running };
         node.apply(plan)?;
         Ok(node)
     }
 
     /// Changes nothing if it fails.
     pub fn apply(&mut self, plan: &Plan) -> Result<()> {
+        if plan.spill_directory() != self.spill_directory {
+            return Err(Error::InvalidInput("changing the spill directory needs a restart".into()));
+        }
         let stores = plan.tenants.len().max(1) as u64;
         let max_connections = connection_limit(stores, DESCRIPTORS_PER_CONNECTION);
         let prepared = plan.tenants.iter().map(|next| self.prepare(next, plan.limit_bytes));
@@ -115,7 +138,13 @@ impl Node {
             self.running.values()
         {
             let (quota, retain) = (*quota, plan.retain);
-            tenant.set_terms(Terms { quota, retain, users: users.clone(), max_connections });
+            tenant.set_terms(Terms {
+                quota,
+                retain,
+                spill_limit_bytes: plan.spill_limit_bytes(quota),
+                users: users.clone(),
+                max_connections,
+            });
             if let Err(error) = endpoint.open_to(users) {
                 (self.log)(&format!("tenant {name}: {error}"));
             }
@@ -128,6 +157,7 @@ impl Node {
             // Sized for any limit that a reload could reasonably set.
             let most_bytes = limit_bytes.max(Gauge::of_this_process().capacity_bytes());
             let config = Config::default().limit(Size(most_bytes));
+            let config = self.spill_directory.iter().fold(config, Config::spill_dir);
             let premises = Premises { listener: endpoint.listener.clone(), config, log: self.log };
             Tenant::prepare(&next.name, &self.budget, self.started, premises)
         };

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// Carries [`Orders`] to the new keeper. A command line would show the secret to every user.
 pub(crate) const ORDERS_VARIABLE: &str = "EBBTIDE_KEEPER_ORDERS";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Orders {
     pub secret: Secret,
     /// The store stays, even with no members, while this runs.
@@ -23,8 +23,8 @@ pub(crate) struct Orders {
 }
 
 impl Orders {
-    pub(crate) fn to_text(self) -> String {
-        let settings = postcard::to_stdvec(&(self.root, self.config)).unwrap_or_default();
+    pub(crate) fn to_text(&self) -> String {
+        let settings = postcard::to_stdvec(&(self.root, &self.config)).unwrap_or_default();
         let settings: String = settings.iter().map(|byte| format!("{byte:02x}")).collect();
         format!("{}-{settings}", self.secret.to_hex())
     }
@@ -51,7 +51,7 @@ pub fn become_private_keeper() -> Result<()> {
     run_detached(&[listener], || {
         let _ = rustix::thread::set_name(c"ebbtide-keeper");
         if let Err(error) =
-            keep(listener, orders.config, Some(orders.secret), Lifetime::Job(orders.root))
+            keep(listener, &orders.config, Some(orders.secret), Lifetime::Job(orders.root))
         {
             tell_waiting_clients(listener, &error);
         }

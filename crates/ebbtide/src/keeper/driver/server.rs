@@ -23,6 +23,6 @@ impl Server {
 
     /// Keeps the store until `stop` is readable.
     pub fn serve_until(self, stop: BorrowedFd<'_>) -> Result<()> {
-        keep(self.endpoint.listener.as_fd(), self.config, None, Lifetime::Until(stop))
+        keep(self.endpoint.listener.as_fd(), &self.config, None, Lifetime::Until(stop))
     }
 }

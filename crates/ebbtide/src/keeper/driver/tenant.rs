@@ -23,6 +23,7 @@ const LONGEST_RESTART_PAUSE: Duration = Duration::from_secs(10);
 pub(super) struct Terms {
     pub quota: Quota,
     pub retain: Retain,
+    pub spill_limit_bytes: Option<u64>,
     pub users: Vec<u32>,
     pub max_connections: usize,
 }
@@ -80,7 +81,7 @@ impl Tenant {
         let bell = Bell::new().context("create an eventfd")?;
         let (name, budget, terms) = (name.into(), budget.clone(), Mutex::new(None));
         let lease = Arc::new(Lease { name, bell, started, budget, terms });
-        let files = Files::create(premises.config)?;
+        let files = Files::create(&premises.config)?;
         let ((begin, until_begun), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let theirs = lease.clone();
         let work = move || {
@@ -122,8 +123,8 @@ fn serve(lease: &Lease, premises: &Premises, first: Files) {
     while lease.terms().is_some() {
         let began = Instant::now();
         let keep = || {
-            let files = first.take().map_or_else(|| Files::create(*config), Ok)?;
-            keep_in(files, listener.as_fd(), *config, None, Lifetime::Tenant(lease))
+            let files = first.take().map_or_else(|| Files::create(config), Ok)?;
+            keep_in(files, listener.as_fd(), config, None, Lifetime::Tenant(lease))
         };
         let why = match catch_unwind(AssertUnwindSafe(keep)) {
             Ok(Ok(())) => return,

@@ -84,6 +84,8 @@ fn request() -> impl Strategy<Value = Request> {
         1 => (name(), id(), prop::option::of(number()))
             .prop_map(|(name, object, ttl_ms)| SetName { name, object, ttl_ms }),
         1 => (name(), any::<u16>()).prop_map(|(name, wait_ms)| Lookup { name, wait_ms }),
+        2 => (id(), prop::option::of(id())).prop_map(|(object, into)| Restore { object, into }),
+        1 => (id(), number()).prop_map(|(object, at)| ReadSpilled { object, at }),
         1 => name().prop_map(|name| Delete { name }),
         1 => name().prop_map(|after| List { after }),
         1 => (number(), any::<u16>())
@@ -99,10 +101,10 @@ fn mischief() -> impl Strategy<Value = Mischief> {
     let state = (records / 8..records / 8 + 8).prop_map(|record| record * 8);
     prop_oneof![
         8 => request().prop_map(Send),
-        3 => (1..2000u64, any::<bool>()).prop_map(|(n, is_kept)| Put { bytes: n * 64, is_kept }),
+        4 => (prop_oneof![1..2000u64, (1..128u64).prop_map(|n| n * 64)], any::<bool>()).prop_map(|(n, is_kept)| Put { bytes: n * 64, is_kept }),
         3 => (position(), number()).prop_map(|(position, value)| Write { position, value }),
         1 => (position(), 0..64u32).prop_map(|(position, bit)| Flip { position, bit }),
-        2 => (state, 38..46u32).prop_map(|(position, bit)| Flip { position, bit }),
+        2 => (state, 38..47u32).prop_map(|(position, bit)| Flip { position, bit }),
         1 => (position(), prop_oneof![0..64usize, 0..end], number())
             .prop_map(|(start, count, value)| Fill { start, count, value }),
         1 => (0..100u64).prop_map(Disconnect),
@@ -132,13 +134,17 @@ proptest! {
         limit_bytes in prop::option::of(select(vec![MIB, 64 * MIB, u64::MAX])),
         capacity_bytes in select(vec![0, 64 * MIB, u64::MAX]),
         retain in select(vec![Retain::Adaptive, Retain::For(Default::default()), Retain::Forever]),
+        spills: bool,
         mischief in prop::collection::vec(mischief(), 0..100),
     ) {
         let config = Config::default().retain(retain);
         let words = blank_table();
-        let mut sim = Sim::on(&words, limit_bytes.map_or(config, |bytes| config.limit(Size(bytes))));
+        let mut sim = Sim::on(&words, limit_bytes.map(Size).into_iter().fold(config, Config::limit));
         sim.kernel().capacity_bytes = capacity_bytes;
         sim.kernel().running.insert(1);
+        if spills {
+            sim.keeper.enable_spilling(64 * MIB);
+        }
         let member = sim.join();
         let mut waiting = Vec::new();
         for mischief in mischief {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeSet;
 
 use super::sim::{Block, HEADER_BYTES, PAGE, Sim};
 use crate::format::PAGED_FROM_BYTES;
@@ -28,6 +28,8 @@ pub(super) struct Object {
     pub producer: MemberId,
     pub holds: Vec<(MemberId, Hold)>,
     pub children: Vec<ObjectId>,
+    /// Whether a view has found it in memory, where it must then stay.
+    pub is_read: bool,
 }
 
 impl Object {
@@ -54,8 +56,6 @@ pub(super) struct Model {
     pub objects: BTreeMap<ObjectId, Object>,
     pub names: BTreeMap<String, (ObjectId, Millis)>,
     pub tickets: Vec<Ticket>,
-    /// Whose bytes are in the arena.
-    contents: RangeMap<u64, ObjectId>,
     ids: BTreeSet<ObjectId>,
 }
 
@@ -67,13 +67,17 @@ impl Model {
     /// Records a claim, which gives its member a view and the right to write the whole block.
     pub(super) fn add(&mut self, producer: MemberId, block: &Block, stage: Stage) {
         self.note_id(block.id);
-        if !block.range.is_empty() {
-            self.contents.insert(block.range.clone(), block.id);
-        }
         let hold = if stage == Stage::Scope { Hold::Ref } else { Hold::View };
         let (holds, children) = (vec![(producer, hold)], Vec::new());
-        let object =
-            Object { block: block.range.clone(), len: 0, stage, producer, holds, children };
+        let object = Object {
+            block: block.range.clone(),
+            len: 0,
+            stage,
+            producer,
+            holds,
+            children,
+            is_read: false,
+        };
         self.objects.insert(block.id, object);
     }
 
@@ -99,17 +103,32 @@ impl Model {
     pub(super) fn check(&mut self, sim: &mut Sim<'_>) {
         self.names.retain(|_, (_, expires_at)| *expires_at > sim.now);
         self.tickets.retain(|ticket| !self.objects[&ticket.scope].holds.is_empty());
-        sim.holes.drain(..).for_each(|hole| self.contents.remove(hole));
         let kernel = &sim.keeper.host;
         for id in self.alive() {
-            let (object, slot) = (&self.objects[&id], sim.slot(id));
+            let (object, slot) = (self.object(id), sim.slot(id));
+            object.is_read &= object.holds.iter().any(|(_, hold)| *hold == Hold::View);
+            let (is_spilled, block) =
+                (slot.state().is_spilled(), sim.keeper.ledger.get(id.slot()).unwrap());
+            assert!(!(is_spilled && object.is_read), "{object:?} was spilled under its reader");
+            let record = sim.keeper.spill_record(id.slot());
+            if record.is_some() && !object.is_read {
+                object.block = block.range();
+            }
+            object.is_read |=
+                !is_spilled && object.holds.iter().any(|(_, hold)| *hold == Hold::View);
+            if let Some(record) = record.filter(|record| record.checksum.is_some()) {
+                assert_eq!(kernel.file.get(&record.extent.start), Some(&id), "{object:?} is lost");
+                if is_spilled {
+                    continue;
+                }
+            }
             let extent = object.extent();
             assert!(slot.is_held() && slot.state().generation() == id.generation(), "{object:?}");
             if extent.is_empty() {
                 continue;
             }
             assert_eq!(slot.offset(), extent.start);
-            let is_intact = self
+            let is_intact = kernel
                 .contents
                 .get_key_value(&extent.start)
                 .is_some_and(|(written, writer)| *writer == id && written.end >= extent.end);
@@ -128,7 +147,7 @@ impl Model {
     pub(super) fn check_stats(&self, sim: &mut Sim<'_>) {
         let stats = sim.stats();
         let lens: Vec<u64> = self.alive().iter().map(|id| self.objects[id].len).collect();
-        assert_eq!(stats.live_bytes, lens.iter().sum::<u64>());
+        assert_eq!(stats.live_bytes + stats.spilled_bytes, lens.iter().sum::<u64>());
         assert_eq!(stats.objects, lens.iter().filter(|len| **len > 0).count() as u64);
         assert_eq!(stats.names, self.names.len() as u64);
         assert_eq!(stats.members, sim.keeper.host.present.len() as u64);
@@ -154,6 +173,7 @@ impl Model {
         assert_eq!(sim.keeper.host.backed, pages);
         if alive.is_empty() {
             assert_eq!(sim.keeper.host.table_backed_bytes(), HEADER_BYTES);
+            assert!(sim.keeper.host.file.is_empty());
         }
     }
 }

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 use crate::keeper::Config;
 use crate::keeper::core::runs::size;
-use crate::keeper::core::{ClientId, Host, Keeper, Millis, Punch};
-use crate::protocol::{Allocation, Grant, Payer, Reply, Request, Room, Shortage, Stats};
+use crate::keeper::core::{ClientId, Host, Keeper, Millis, Punch, Transfer, Transferred};
+use crate::protocol::{Allocation, DiskFault, Grant, Payer, Reply, Request, Room, Shortage, Stats};
 use crate::sys::process::ProcessId;
 use crate::table::{GROUP_SLOTS, Hold, MemberId, ObjectId, Shared, Slot, Table, Word};
 use crate::units::GIB;
@@ -28,6 +28,13 @@ pub(super) struct Kernel<'t> {
     /// Allocated and never touched, which a search for pages does not find.
     pub hidden_bytes: u64,
     pub punches: VecDeque<Punch>,
+    pub transfers: VecDeque<Transfer>,
+    /// Whose bytes are in the arena, and in the spill file.
+    pub contents: RangeMap<u64, ObjectId>,
+    pub file: RangeMap<u64, ObjectId>,
+    pub written_bytes: u64,
+    /// What all transfers fail with.
+    pub disk_fault: Option<DiskFault>,
     pub present: BTreeSet<MemberId>,
     pub running: BTreeSet<u32>,
     /// What the cgroup allows the arena, once the processes' own heaps are taken off.
@@ -77,6 +84,10 @@ impl Host for Kernel<'_> {
         }
         self.punches.push_back(punch);
     }
+
+    fn start_transfer(&mut self, transfer: Transfer) {
+        self.transfers.push_back(transfer);
+    }
 }
 
 /// A block as its producer knows it.
@@ -118,12 +129,17 @@ impl<'t> Sim<'t> {
             pinned: RangeSet::new(),
             hidden_bytes: 0,
             punches: VecDeque::new(),
+            transfers: VecDeque::new(),
+            contents: RangeMap::new(),
+            file: RangeMap::new(),
+            written_bytes: 0,
+            disk_fault: None,
             present: BTreeSet::new(),
             running: BTreeSet::new(),
             capacity_bytes: 8 * GIB,
             headroom_reads: Cell::new(0),
         };
-        let keeper = Keeper::new(kernel, table, config, ARENA_BYTES, PAGE);
+        let keeper = Keeper::new(kernel, table, &config, ARENA_BYTES, PAGE);
         Self {
             keeper,
             words,
@@ -158,6 +174,7 @@ impl<'t> Sim<'t> {
         let Some(punch) = kernel.punches.pop_front() else { return false };
         for hole in &punch.arena {
             kernel.pinned.gaps(hole).for_each(|pages| kernel.backed.remove(pages));
+            kernel.contents.remove(hole.clone());
             self.holes.push(hole.clone());
         }
         for hole in &punch.table {
@@ -169,7 +186,42 @@ impl<'t> Sim<'t> {
         true
     }
 
-    /// Lets time pass. A punch ends just before the tick after the one that started it.
+    /// Returns whether there was such a transfer. An object's id stands for its checksum.
+    pub(super) fn finish_transfer(&mut self, position: usize) -> bool {
+        let kernel = &mut self.keeper.host;
+        let Some(transfer) = kernel.transfers.remove(position) else { return false };
+        let whose = |map: &RangeMap<u64, ObjectId>, range: &Range<u64>| {
+            let found = map.get_key_value(&range.start).filter(|(run, _)| run.end >= range.end);
+            found.map_or(ObjectId(0), |(_, id)| *id)
+        };
+        let outcome = match &transfer {
+            Transfer::Write { memory, file_offset, known, .. } => {
+                let id = whose(&kernel.contents, memory);
+                let fault = kernel.disk_fault.filter(|_| *known != Some(id.0));
+                if *known != Some(id.0) {
+                    let written = if fault.is_some() { ObjectId(0) } else { id };
+                    kernel.file.insert(*file_offset..file_offset + size(memory), written);
+                    kernel.written_bytes += size(memory);
+                }
+                fault.map_or(Ok(id.0), Err)
+            }
+            Transfer::Read { memory, file_offset, .. } => {
+                let id = whose(&kernel.file, &(*file_offset..file_offset + size(memory)));
+                kernel.contents.insert(memory.clone(), id);
+                kernel.disk_fault.map_or(Ok(id.0), Err)
+            }
+            Transfer::Peek { .. } => Ok(0),
+            Transfer::Punch(holes) => {
+                holes.iter().for_each(|hole| kernel.file.remove(hole.clone()));
+                Ok(0)
+            }
+        };
+        let outcome = outcome.map(|checksum| Transferred { checksum, bytes: Vec::new() });
+        self.keeper.transferred(self.now, transfer, outcome);
+        true
+    }
+
+    /// Lets time pass. A punch or a transfer ends just before the tick after the one that started it.
     pub(super) fn advance(&mut self, duration_ms: Millis) {
         let end = self.now + duration_ms;
         while let due = self.keeper.next_tick().max(self.now)
@@ -178,6 +230,9 @@ impl<'t> Sim<'t> {
             self.now = due;
             for _ in 0..self.keeper.host.punches.len() {
                 self.finish_punch();
+            }
+            for _ in 0..self.keeper.host.transfers.len() {
+                self.finish_transfer(0);
             }
             self.keeper.tick(due);
             assert!(self.keeper.next_tick() > due, "the keeper would spin");
@@ -198,11 +253,15 @@ impl<'t> Sim<'t> {
 
     pub(super) fn call(&mut self, request: Request) -> Reply {
         let client = self.send(request);
+        self.await_reply(client)
+    }
+
+    pub(super) fn await_reply(&mut self, client: ClientId) -> Reply {
         for _ in 0..3_000 {
             if let Some(reply) = self.reply_to(client) {
                 return reply;
             }
-            if !self.finish_punch() {
+            if !self.finish_punch() && !self.finish_transfer(0) {
                 self.advance(1);
             }
         }
@@ -262,14 +321,17 @@ impl<'t> Sim<'t> {
     }
 
     /// The draft that the block becomes, unless it is held or has been taken back.
-    pub(super) fn claim(&self, member: MemberId, block: &Block) -> Option<Block> {
+    pub(super) fn claim(&mut self, member: MemberId, block: &Block) -> Option<Block> {
         let id = ObjectId::new(block.id.slot(), block.id.generation() + 1);
         let claimed = self.slot(id).claim(member, block.id.generation());
+        if claimed && !block.range.is_empty() {
+            self.kernel().contents.insert(block.range.clone(), id);
+        }
         claimed.then(|| Block { id, range: block.range.clone() })
     }
 
     /// Stops at the first block that the keeper has taken back.
-    pub(super) fn claim_all(&self, member: MemberId, grant: &Grant, bytes: u64) -> Vec<Block> {
+    pub(super) fn claim_all(&mut self, member: MemberId, grant: &Grant, bytes: u64) -> Vec<Block> {
         let starts = (grant.offset..).step_by(bytes as usize);
         let blocks = grant.blocks.iter().zip(starts);
         blocks
@@ -316,6 +378,23 @@ impl<'t> Sim<'t> {
         let blocks: Vec<_> = (0..count).map(|_| self.put(member, bytes)).collect();
         blocks.iter().for_each(|block| self.release(member, block));
         self.keeper.cold_granted_bytes - before
+    }
+
+    /// Asks for a spilled object as a reader with a view does, up to the request that it waits on.
+    pub(super) fn start_restore(&mut self, member: MemberId, object: ObjectId) -> Option<ClientId> {
+        let client = self.send(Request::Restore { object, into: None });
+        let Some((_, Reply::Spilled { bytes, .. })) =
+            self.keeper.replies.iter().find(|(to, _)| *to == client).cloned()
+        else {
+            return Some(client);
+        };
+        self.reply_to(client);
+        let grant = self.ask(member, bytes, 1).ok()?;
+        let draft = self.claim_all(member, &grant, bytes).remove(0);
+        self.back(&grant);
+        let client = self.send(Request::Restore { object, into: Some(draft.id) });
+        self.slot(draft.id).release(member, Hold::View);
+        Some(client)
     }
 
     pub(super) fn open_scope(&mut self, member: MemberId) -> Option<Block> {

@@ -9,7 +9,7 @@ use super::sim::{Block, PAGE, Sim, blank_table};
 use crate::keeper::Config;
 use crate::keeper::core::runs::size;
 use crate::keeper::core::{Budget, Millis, Quota};
-use crate::protocol::{Grant, Payer, Refusal, Reply, Request};
+use crate::protocol::{DiskFault, Grant, Payer, Refusal, Reply, Request};
 use crate::table::{Hold, MemberId, ObjectId};
 use crate::units::{KIB, MIB};
 use crate::{Retain, Size};
@@ -46,6 +46,12 @@ enum Step {
     Trim,
     Stats,
     FinishPunch,
+    FinishTransfer,
+    /// Has the disk fail, or work again.
+    Disk(bool),
+    Restore,
+    /// Seals every draft, and leaves a ref in place of each view.
+    StopViewing,
     Wait(Millis),
     Rest,
 }
@@ -64,6 +70,8 @@ fn step() -> impl Strategy<Value = Step> {
         16 => select(vec![Accept, Seal, Seal, Release, Recycle]),
         8 => select(vec![Take(Hold::Ref), Take(Hold::View), Nest, Issue, Issue, Redeem]),
         8 => select(vec![ReleaseAll, Retire, OpenScope, Delete, Join, Fork, Die, Stats, FinishPunch]),
+        8 => select(vec![StopViewing, StopViewing, FinishTransfer, Restore, Restore]),
+        1 => prop::bool::weighted(0.3).prop_map(Disk),
         1 => select(vec![Trim, Rest]),
         1 => prop::option::of(0..3_000u64).prop_map(|ttl_ms| Name { ttl_ms }),
         4 => prop_oneof![0..200u64, 0..3_000u64].prop_map(Wait),
@@ -140,6 +148,21 @@ impl Run<'_> {
             Step::Trim => assert_eq!(self.sim.call(Request::Trim), Reply::Done(true)),
             Step::Stats => self.model.check_stats(&mut self.sim),
             Step::FinishPunch => _ = self.sim.finish_punch(),
+            Step::FinishTransfer => {
+                self.sim.finish_transfer(pick(a, 0..self.sim.keeper.host.transfers.len())?);
+            }
+            Step::Disk(fails) => {
+                self.sim.kernel().disk_fault = fails.then_some(DiskFault::Errno(5))
+            }
+            Step::Restore => {
+                let alive = self.model.alive().into_iter();
+                let id = pick(a, alive.filter(|id| self.sim.slot(*id).state().is_spilled()))?;
+                assert!(self.take(member, id, Hold::View));
+                self.sim.start_restore(member, id)?;
+                // The draft's pages are not the model's, and may have been cold.
+                self.payers.clear();
+            }
+            Step::StopViewing => self.stop_viewing(b),
             Step::Wait(duration_ms) => self.sim.advance(duration_ms),
             Step::Rest => self.rest(2_000),
         }
@@ -233,6 +256,18 @@ impl Run<'_> {
         }
     }
 
+    fn stop_viewing(&mut self, len: Index) {
+        while let Some(id) = self.own_draft(len) {
+            self.seal(id, len);
+        }
+        for (id, member, hold) in self.releasable() {
+            if hold == Hold::View && self.model.object(id).stage == Stage::Sealed {
+                assert!(self.take(member, id, Hold::Ref));
+                self.release(id, member, hold);
+            }
+        }
+    }
+
     fn recycle(&mut self, position: usize) {
         let (member, block) = self.notes.swap_remove(position);
         if let Some(draft) = self.sim.claim(member, &block) {
@@ -304,7 +339,8 @@ impl Run<'_> {
         self.sim.advance(duration_ms);
         self.model.check(&mut self.sim);
         self.model.check_stats(&mut self.sim);
-        while self.sim.finish_punch() {}
+        while self.sim.finish_punch() || self.sim.finish_transfer(0) {}
+        self.model.check(&mut self.sim);
         self.model.check_balance(&mut self.sim);
     }
 
@@ -333,18 +369,23 @@ proptest! {
         huge_pages: bool,
         cgroups in 1..3u16,
         is_tenant: bool,
+        spill_limit_bytes in prop::option::weighted(0.6, MIB..16 * MIB),
         members in select(vec![1, 3, 18]),
         steps in prop::collection::vec((step(), any::<[Index; 3]>()), 0..200),
     ) {
         let config = Config::default().retain(retain);
         let words = blank_table();
-        let mut sim = Sim::on(&words, limit_bytes.map_or(config, |bytes| config.limit(Size(bytes))));
+        let mut sim = Sim::on(&words, limit_bytes.map(Size).into_iter().fold(config, Config::limit));
         (sim.huge_pages, sim.cgroups) = (huge_pages, cgroups);
         if let Some(limit_bytes) = limit_bytes.filter(|_| is_tenant) {
             sim.keeper.become_tenant("tenant", Budget::default().open(|| ()));
             sim.keeper.set_terms(Quota { reserve_bytes: limit_bytes, limit_bytes }, retain);
         }
         sim.kernel().capacity_bytes = capacity_bytes;
+        if spill_limit_bytes.is_some() {
+            sim.keeper.enable_spilling(u64::MAX / 2);
+            sim.keeper.set_spill_limit(spill_limit_bytes);
+        }
         (0..members).for_each(|_| _ = sim.join());
         let mut run = Run { sim, model: Model::default(), pending: Vec::new(), notes: Vec::new(), payers: RangeMap::new() };
         for (step, choices) in steps {

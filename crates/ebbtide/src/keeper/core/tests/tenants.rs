@@ -55,7 +55,7 @@ impl<'t> Node<'t> {
     fn advance(&mut self, duration_ms: Millis) {
         for _ in 0..duration_ms {
             for Tenant { sim, bell, .. } in &mut self.tenants {
-                while sim.finish_punch() {}
+                while sim.finish_punch() || sim.finish_transfer(0) {}
                 if bell.swap(false, SeqCst) {
                     sim.keeper.tick(sim.now);
                 }
@@ -203,6 +203,19 @@ fn small_requests_do_not_starve_a_large_one() {
         }
     }
     panic!("it was never served");
+}
+
+#[test]
+fn a_tenant_beyond_its_part_spills_for_one_that_waits() {
+    let mut node = Node::new(64, &[quota(0, 64), quota(0, 64)]);
+    node.fill(0);
+    node.tenants[0].sim.keeper.enable_spilling(GIB);
+    for block in node.tenants[0].held.clone() {
+        node.tenants[0].sim.table.mark_dirty(block.id.slot());
+    }
+    node.fill(1);
+    assert!((31..=32).contains(&node.held_mib()[1]), "{:?}", node.held_mib());
+    assert!(node.tenants[0].sim.stats().live_bytes >= 31 * MIB);
 }
 
 #[test]

@@ -1,0 +1,111 @@
+//! Reading an object that has been spilled.
+
+use std::sync::Arc;
+
+use super::link::unexpected;
+use super::session::Held;
+use super::{Object, Session};
+use crate::patience::Patience;
+use crate::protocol::{
+    BLOCK_ALIGNMENT, DiskFault, Limit, Refusal, Reply, Request, Shortage, checksum,
+};
+use crate::table::ObjectId;
+use crate::{Error, Result, Size};
+
+impl Session {
+    /// A hint that reading the object would block.
+    #[inline]
+    pub fn is_spilled(&self, id: ObjectId) -> bool {
+        self.welcome.spills && self.slot(id).is_ok_and(|slot| slot.state().is_spilled())
+    }
+}
+
+impl Object {
+    /// `held` is a view, which keeps the object in memory once it is there.
+    #[inline]
+    pub(super) fn fetch<'a>(held: Held, patience: impl FnOnce() -> Patience<'a>) -> Result<Self> {
+        if held.session.is_spilled(held.id) { restore(held, patience()) } else { Self::new(held) }
+    }
+}
+
+#[cold]
+fn restore(held: Held, patience: Patience<'_>) -> Result<Object> {
+    let (session, object) = (&held.session, held.id);
+    let mut draft: Option<Held> = None;
+    while session.is_spilled(object) {
+        let request = Request::Restore { object, into: draft.as_ref().map(|draft| draft.id) };
+        match (session.call(&request, patience)?, draft.take()) {
+            (Reply::Done(true), _) if session.is_spilled(object) => {
+                return Err(Error::Protocol("the store's table is damaged".into()));
+            }
+            (Reply::Done(_), _) => {}
+            (Reply::Spilled { bytes, checksum }, None) => {
+                draft = block_for(&held, bytes, patience)?;
+                if draft.is_none()
+                    && session.is_spilled(object)
+                    && let Some(copy) = copy_out(&held, bytes, checksum, patience)?
+                {
+                    return Ok(copy);
+                }
+            }
+            (other, _) => return Err(unexpected(&other)),
+        }
+        patience.check()?;
+    }
+    Object::new(held)
+}
+
+/// `None` if another reader has brought the object back, or the disk takes nothing in exchange.
+fn block_for(held: &Held, bytes: u64, patience: Patience<'_>) -> Result<Option<Held>> {
+    let session = &held.session;
+    let is_in_vain = |shortage: &Shortage| {
+        let is_stuck = shortage.disk.is_some_and(|fault| fault != DiskFault::Busy);
+        (is_stuck && shortage.limit != Limit::Headroom) || !session.is_spilled(held.id)
+    };
+    match session.recycle_block(bytes)? {
+        Some(block) => Ok(Some(block)),
+        None => session.request_block_unless(bytes, patience, Some(&is_in_vain)),
+    }
+}
+
+/// With both the store and its disk full, an object is read into this process's own memory.
+/// `None` if it has moved meanwhile.
+fn copy_out(held: &Held, bytes: u64, sum: u64, patience: Patience<'_>) -> Result<Option<Object>> {
+    let session = &held.session;
+    let mut copy = Vec::<u8>::new();
+    let room_bytes = bytes.saturating_add(BLOCK_ALIGNMENT);
+    if session.free_bytes()? < room_bytes || copy.try_reserve_exact(room_bytes as usize).is_err() {
+        return Err(Error::StoreFull(format!(
+            "cannot read back {}: the store, its disk and this process's memory are all full. \
+             Drop references, or raise a limit.",
+            Size(bytes)
+        )));
+    }
+    let start = copy.as_ptr().align_offset(BLOCK_ALIGNMENT as usize);
+    copy.resize(start, 0);
+    while let at = (copy.len() - start) as u64
+        && at < bytes
+    {
+        match session.call(&Request::ReadSpilled { object: held.id, at }, patience)? {
+            Reply::Bytes(piece) if !piece.is_empty() => copy.extend(piece),
+            Reply::Done(false) => return Ok(None),
+            other => return Err(unexpected(&other)),
+        }
+        patience.check()?;
+    }
+    if checksum(&copy[start..], 0) != sum {
+        let is_damaged = session.is_spilled(held.id);
+        return if is_damaged {
+            Err(Refusal::Unreadable(DiskFault::Damaged).into())
+        } else {
+            Ok(None)
+        };
+    }
+    let extent = start as u64..start as u64 + session.slot(held.id)?.len().min(bytes);
+    Ok(Some(Object { held: held.clone(), extent, copy: Some(Arc::new(copy)) }))
+}
+
+/// Whether the object is still there for another try.
+pub(super) fn is_passing(error: &Error) -> bool {
+    !matches!(error, Error::ObjectGone(_) | Error::Protocol(_))
+}

@@ -1,0 +1,138 @@
+//! Requests that cannot be answered at once.
+
+use super::admission::cost_bytes;
+use super::budget::Share;
+use super::{ClientId, Host, Keeper, Millis};
+use crate::protocol::{Allocation, Limit, Reply, Shortage};
+use crate::table::{MemberId, ObjectId};
+
+const WAITING_TICK_MS: Millis = 1;
+/// Members ask again, with their headroom read afresh, if they want to wait longer.
+const LONGEST_WAIT_MS: Millis = 1_000;
+
+#[derive(Debug)]
+pub(super) enum Awaited {
+    Room {
+        member: MemberId,
+        request: Allocation,
+        has_appealed: bool,
+    },
+    Name(String),
+    /// The end of this many punches since the start, and then of `repeats` more if they help.
+    Trim {
+        punches: u64,
+        repeats: u8,
+    },
+    Restore(ObjectId),
+    Peek(u64),
+}
+
+#[derive(Debug)]
+pub(super) struct Waiter {
+    pub client: ClientId,
+    pub awaited: Awaited,
+    deadline: Millis,
+}
+
+impl Waiter {
+    pub(super) fn next_look(&self, ticked_at: Millis) -> Millis {
+        match self.awaited {
+            // Releases make no system call, so nothing but looking will show them.
+            Awaited::Room { .. } => ticked_at + WAITING_TICK_MS,
+            Awaited::Name(_) | Awaited::Restore(_) => self.deadline,
+            Awaited::Trim { .. } | Awaited::Peek(_) => Millis::MAX,
+        }
+    }
+}
+
+impl<H: Host> Keeper<'_, H> {
+    pub(super) fn wait(
+        &mut self,
+        client: ClientId,
+        awaited: Awaited,
+        wait_ms: u16,
+    ) -> Option<Reply> {
+        let deadline = self.now + Millis::from(wait_ms).min(LONGEST_WAIT_MS);
+        let mut waiter = Waiter { client, awaited, deadline };
+        let reply = self.try_to_serve(&mut waiter);
+        self.waiters.extend(reply.is_none().then_some(waiter));
+        reply
+    }
+
+    pub(super) fn serve_waiters(&mut self) {
+        for mut waiter in std::mem::take(&mut self.waiters) {
+            match self.try_to_serve(&mut waiter) {
+                Some(reply) => self.replies.push((waiter.client, reply)),
+                None => self.waiters.push(waiter),
+            }
+        }
+        self.flush_punches();
+        self.report_use();
+    }
+
+    fn try_to_serve(&mut self, waiter: &mut Waiter) -> Option<Reply> {
+        let is_due = waiter.deadline <= self.now;
+        match &mut waiter.awaited {
+            Awaited::Room { member, request, has_appealed } => {
+                self.try_for_room(*member, request, has_appealed, waiter.deadline)
+            }
+            Awaited::Name(name) => {
+                let object = self.names.lookup(name);
+                (object.is_some() || is_due).then_some(Reply::Object(object))
+            }
+            Awaited::Trim { punches, repeats } => {
+                let has_ended = |keeper: &Self, punches| {
+                    keeper.punches_started - keeper.punches_running >= punches
+                };
+                if has_ended(self, *punches) && *repeats > 0 && self.excess_bytes() > 0 {
+                    self.punch_again();
+                    self.flush_punches();
+                    (*punches, *repeats) = (self.punches_started, *repeats - 1);
+                }
+                has_ended(self, *punches).then_some(Reply::Done(true))
+            }
+            Awaited::Restore(object) => {
+                self.restore(*object, None).or(is_due.then_some(Reply::Done(false)))
+            }
+            Awaited::Peek(_) => None,
+        }
+    }
+
+    fn share(&self) -> Option<&Share> {
+        self.tenancy.as_ref().map(|tenancy| &tenancy.share)
+    }
+
+    fn try_for_room(
+        &mut self,
+        member: MemberId,
+        request: &Allocation,
+        has_appealed: &mut bool,
+        deadline: Millis,
+    ) -> Option<Reply> {
+        // Asked first, so that what a lender gives up during the attempt is not missed.
+        let was_answered = *has_appealed && !self.share().is_some_and(Share::awaits_answer);
+        let bytes = cost_bytes(request, self.space.page_bytes());
+        let shortage = match self.allocate(member, request) {
+            Ok(grant) => {
+                self.share().inspect(|share| share.served(bytes));
+                self.spill_ahead(request);
+                return Some(Reply::Granted(grant));
+            }
+            Err(shortage) if shortage.hopeless => return Some(Reply::Short(shortage)),
+            Err(shortage) => shortage,
+        };
+        let mut awaits_lenders = false;
+        if let (Some(share), Limit::Pool { .. }) = (self.share(), shortage.limit) {
+            share.want(self.now, bytes, !std::mem::replace(has_appealed, true));
+            awaits_lenders = !was_answered;
+        }
+        if shortage.limit.is_on_memory() && !awaits_lenders {
+            self.spill_for(request, bytes, shortage.room_bytes);
+        }
+        // Room that is already on its way is worth waiting for, even with no timeout.
+        let is_punching = self.punches_running > 0 || !self.to_punch.is_empty();
+        let is_coming = is_punching || awaits_lenders || self.is_spilling();
+        let gives_up = deadline + if is_coming { LONGEST_WAIT_MS } else { 0 } <= self.now;
+        gives_up.then(|| Reply::Short(Shortage { disk: self.disk_fault(), ..shortage }))
+    }
+}

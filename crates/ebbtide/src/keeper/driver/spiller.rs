@@ -1,0 +1,152 @@
+//! The threads that move objects between the arena and the spill file.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use crate::Result;
+use crate::error::Context;
+use crate::keeper::core::{Transfer, Transferred};
+use crate::protocol::{DiskFault, checksum};
+use crate::sys::{self, Bell, Mapping, SpillFile};
+
+/// For each direction, so that one checksums while another waits for the disk.
+const THREADS: usize = 2;
+
+pub(super) type Finished = (Transfer, Result<Transferred, DiskFault>);
+
+/// Its threads end, and the file with them, once it is dropped.
+pub(super) struct Spiller {
+    /// Apart, so that a reader never waits in line behind the writing ahead.
+    writes: mpsc::Sender<Transfer>,
+    reads: mpsc::Sender<Transfer>,
+    pub finished: mpsc::Receiver<Finished>,
+}
+
+struct Mover {
+    file: Arc<SpillFile>,
+    arena: Mapping,
+}
+
+impl Spiller {
+    pub(super) fn start(
+        file: Arc<SpillFile>,
+        arena: BorrowedFd<'_>,
+        arena_bytes: u64,
+        bell: &Bell,
+    ) -> Result<Self> {
+        let arena = Mapping::shared(arena, arena_bytes, true).context("map the arena")?;
+        let mover = Arc::new(Mover { file, arena });
+        let (report, finished) = mpsc::channel();
+        let crew = || -> Result<_> {
+            let (sender, orders) = mpsc::channel::<Transfer>();
+            let orders = Arc::new(Mutex::new(orders));
+            for _ in 0..THREADS {
+                let (orders, mover) = (orders.clone(), mover.clone());
+                let (report, bell) = (report.clone(), bell.clone());
+                let work = move || {
+                    let next = || orders.lock().unwrap_or_else(PoisonError::into_inner).recv();
+                    while let Ok(transfer) = next() {
+                        let outcome = mover.perform(&transfer).map_err(|error| {
+                            error.raw_os_error().map_or(DiskFault::Damaged, DiskFault::Errno)
+                        });
+                        if report.send((transfer, outcome)).is_err() {
+                            return;
+                        }
+                        bell.ring();
+                    }
+                };
+                let thread = std::thread::Builder::new().name("spiller".into());
+                thread.spawn(work).context("start a thread")?;
+            }
+            Ok(sender)
+        };
+        Ok(Self { writes: crew()?, reads: crew()?, finished })
+    }
+
+    pub(super) fn send(&self, transfer: Transfer) {
+        let is_read = matches!(transfer, Transfer::Read { .. } | Transfer::Peek { .. });
+        let _ = if is_read { &self.reads } else { &self.writes }.send(transfer);
+    }
+}
+
+impl Mover {
+    fn perform(&self, transfer: &Transfer) -> io::Result<Transferred> {
+        let mut done = Transferred::default();
+        match transfer {
+            Transfer::Write { memory, file_offset, known, .. } => {
+                done.checksum =
+                    self.with(memory, |bytes| self.write(bytes, *file_offset, *known))?;
+            }
+            Transfer::Read { memory, file_offset, .. } => {
+                done.checksum = self.with(memory, |bytes| {
+                    self.read(bytes, *file_offset).map(|()| checksum(bytes, 0))
+                })?;
+            }
+            Transfer::Peek { file, .. } => {
+                done.bytes.resize((file.end - file.start) as usize, 0);
+                self.read(&mut done.bytes, file.start)?;
+            }
+            Transfer::Punch(holes) => holes.iter().for_each(|hole| self.file.punch(hole)),
+        }
+        Ok(done)
+    }
+
+    /// Leaves nothing mapped, or the kernel would take the keeper for a large process to kill.
+    #[allow(unsafe_code)]
+    fn with<T>(&self, memory: &Range<u64>, work: impl FnOnce(&mut [u8]) -> T) -> T {
+        let page_bytes = sys::page_bytes();
+        let pages =
+            memory.start - memory.start % page_bytes..memory.end.next_multiple_of(page_bytes);
+        self.arena.prefault(&pages);
+        let (start, len) = (self.arena.address(memory), (memory.end - memory.start) as usize);
+        // SAFETY: the range is mapped, and is this transfer's alone among the keeper's threads.
+        // A member may write it too, but its bytes are only copied and hashed, never relied on.
+        let result = work(unsafe { std::slice::from_raw_parts_mut(start, len) });
+        self.arena.forget(&pages);
+        result
+    }
+
+    fn write(&self, bytes: &[u8], offset: u64, known: Option<u64>) -> io::Result<u64> {
+        let sum = checksum(bytes, 0);
+        if known != Some(sum) {
+            self.file.check_room(bytes.len() as u64)?;
+            if is_whole_pages(bytes, offset) {
+                self.file.write(bytes, offset)?;
+            } else {
+                with_pages(bytes.len(), |pages| {
+                    pages[..bytes.len()].copy_from_slice(bytes);
+                    self.file.write(pages, offset)
+                })?;
+            }
+            self.file.settle(&(offset..offset + bytes.len() as u64))?;
+        }
+        Ok(sum)
+    }
+
+    fn read(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        if is_whole_pages(bytes, offset) {
+            return self.file.read(bytes, offset);
+        }
+        let skipped = (offset % sys::page_bytes()) as usize;
+        with_pages(skipped + bytes.len(), |pages| {
+            self.file.read(pages, offset - skipped as u64)?;
+            bytes.copy_from_slice(&pages[skipped..][..bytes.len()]);
+            Ok(())
+        })
+    }
+}
+
+fn is_whole_pages(bytes: &[u8], offset: u64) -> bool {
+    (bytes.as_ptr().addr() as u64 | bytes.len() as u64 | offset).is_multiple_of(sys::page_bytes())
+}
+
+/// Lends zeroed, aligned pages with room for `len` bytes.
+fn with_pages<T>(len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
+    let page_bytes = sys::page_bytes() as usize;
+    let len = len.next_multiple_of(page_bytes);
+    let mut buffer = vec![0; len + page_bytes];
+    let start = buffer.as_ptr().align_offset(page_bytes);
+    work(&mut buffer[start..start + len])
+}
