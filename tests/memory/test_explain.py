@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import re
 import shutil
@@ -196,13 +197,19 @@ def test_a_file_counts_once_and_is_no_orphan_while_it_is_mapped():
     os.symlink(SHM, SHM / "loop")
     os.mkfifo(SHM / "pipe")
     untouched = """
-        import ctypes, os
+        import ctypes, mmap, os, sys
         descriptor = os.open("/dev/shm/first", os.O_RDONLY)
-        ctypes.CDLL(None).mmap(None, 4096, 1, 1, descriptor, 0); os.close(descriptor)
+        ctypes.CDLL(None).mmap(None, 4096, mmap.PROT_READ, int(sys.argv[1]), descriptor, 0)
+        os.close(descriptor)
     """
-    with holding(untouched) as mapper, holding("f = open('/dev/shm/deep/second')") as opener:
-        segment = only(explain()["segments"], bytes=8 * MIB)
-    assert (segment["kind"], segment["pids"]) == ("tmpfs", [mapper.pid, opener.pid])
+    for holder in (
+        holding(untouched, mmap.MAP_SHARED),
+        holding(untouched, mmap.MAP_PRIVATE),
+        holding("file = open('/dev/shm/deep/second')"),
+    ):
+        with holder as process:
+            segment = only(explain()["segments"], bytes=8 * MIB)
+        assert (segment["kind"], segment["pids"]) == ("tmpfs", [process.pid])
 
 
 @in_a_box
@@ -229,26 +236,28 @@ def test_memory_whose_descriptor_is_in_transit_is_unattributed():
 
 
 @in_a_box
-def test_a_served_store_is_live_and_warm_even_when_another_is_stopped(tmp_path):
+def test_a_served_store_is_freed_part_by_part_even_when_another_is_stopped(tmp_path):
     path, stopped = tmp_path / "a b" / "store.sock", tmp_path / "stopped.sock"
     source = """
         import ebbtide, sys
         store = ebbtide.connect(sys.argv[1])
-        refs = [store.create(size << 20, "u1").seal() for size in (32, 160)][:1]
+        store.create(192 << 20, "u1").seal(name="-a b")
+        refs = [store.create(size << 20, "u1").seal() for size in (64, 384)][:1]
     """
-    with serving(path, "--retain", "forever"), serving(stopped) as other, holding(source, path):
-        assert eventually(lambda: len(explain()["segments"]) >= 2, PATIENCE)
+    with serving(path, "--retain", "forever"), serving(stopped) as other:
+        run([EBBTIDE, "stats", "--socket", stopped])
         other.send_signal(signal.SIGSTOP)
-        segments = explain(timeout=10)["segments"]
-        other.send_signal(signal.SIGCONT)
-        store = only(segments, name=str(path))
-        assert (store["live_bytes"], store["warm_bytes"]) == (about(32 * MIB), about(160 * MIB))
-        assert "live_bytes" not in only(segments, name=str(stopped), kind="store")
-        run(
-            ["bash", "-c", store["free_with"]],
-            env={"PATH": f"{Path(EBBTIDE).parent}:/usr/bin:/bin"},
-        )
-        assert only(explain()["segments"], name=str(path))["bytes"] < 36 * MIB
+        with holding(source, path) as holder:
+            segments = explain(timeout=10)["segments"]
+            other.kill()
+            store = only(segments, name=str(path))
+            assert [store["live_bytes"], store["warm_bytes"]] == about([256 * MIB, 384 * MIB])
+            assert "live_bytes" not in only(segments, name=str(stopped), kind="store")
+            for verb in ("trim", "rm", "trim", "kill"):
+                command = only(explain()["segments"], name=str(path))["free_with"]
+                assert verb in command.split()[:2]
+                run(["bash", "-c", command], env={"PATH": f"{Path(EBBTIDE).parent}:/bin"})
+            assert holder.wait(PATIENCE) == -signal.SIGTERM
 
 
 @in_a_box

@@ -5,9 +5,6 @@ use std::collections::BTreeMap;
 use crate::totals::Enclosure;
 use crate::{Process, Segment, Totals};
 
-/// A cgroup's counters lag by a batch of pages for each CPU.
-const COUNTER_LAG_BYTES: u64 = 4 << 20;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Category {
     Heap,
@@ -144,7 +141,8 @@ impl Account {
         let mut left = cgroup.totals.shared;
         let shared = ranked.into_iter().filter_map(|(_, at)| {
             let bytes = machine.bytes(Item::Segment(at));
-            let fits = bytes <= left.saturating_add(left.min(COUNTER_LAG_BYTES));
+            // Nearly is enough: counters lag, and a held file may have been another's to pay for.
+            let fits = bytes - bytes / 10 <= left;
             let charged = (fits || !segments[at].pids.is_empty()).then_some(bytes.min(left))?;
             left -= charged;
             Some((Item::Segment(at), charged))
@@ -169,7 +167,7 @@ impl Account {
             (Line::InactiveCache, inactive),
             (Line::LockedCache, totals.cache - active - inactive),
             (Line::Free, totals.free),
-            // Pages that are in swap too, less those that have been counted as mapped.
+            // Those of its pages that are mapped have been counted already, as heap.
             (Line::SwapCache, totals.swap_cache),
             (Line::Uncounted, u64::MAX),
         ];

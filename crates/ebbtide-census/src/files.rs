@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsStr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,7 @@ use rustix::fs::{self, AtFlags, Dir, FileType};
 
 use crate::mappings::{self, Mapping};
 use crate::mounts::{Location, Mounts};
+use crate::query;
 use crate::reader::{self, Device, Reader, Status, lines};
 
 const DELETED: &[u8] = b" (deleted)";
@@ -62,13 +63,22 @@ pub(crate) struct Files<'a> {
     pub usage: Vec<(Device, Location, u64)>,
     /// By socket inode: a process that has it open.
     pub sockets: HashMap<u64, u32>,
+    /// Processes whose private mappings have not been looked at.
+    skimmed: Vec<u32>,
 }
 
 impl<'a> Files<'a> {
     pub(crate) fn new(proc: &'a Path, mounts: &'a Mounts) -> Self {
         let table = std::fs::read_to_string(proc.join("sysvipc/shm")).unwrap_or_default();
         let files = table.lines().filter_map(system_v_segment).collect();
-        Self { proc, mounts, files, usage: Vec::new(), sockets: HashMap::new() }
+        Self {
+            proc,
+            mounts,
+            files,
+            usage: Vec::new(),
+            sockets: HashMap::new(),
+            skimmed: Vec::new(),
+        }
     }
 
     pub(crate) fn note_descriptors(&mut self, pid: u32, home: BorrowedFd<'_>) {
@@ -93,23 +103,59 @@ impl<'a> Files<'a> {
         }
     }
 
-    pub(crate) fn note_mappings(&mut self, pid: u32, home: BorrowedFd<'_>, reader: &mut Reader) {
-        let maps = reader.read(home, "maps").unwrap_or_default();
-        for mapping in lines(maps).filter_map(Mapping::parse) {
-            let Some(key) = self.key(&mapping, pid) else { continue };
-            let file = self.held(key, mapping.path, pid);
-            // This takes CAP_SYS_ADMIN, which root in a container usually lacks.
-            if file.backed_bytes.is_none()
-                && let Some(link) = mapping.link()
-                && let Ok(status) = reader::status(home, &link, AtFlags::empty())
-                && status.inode == mapping.inode
-            {
-                match status.kind {
-                    FileType::RegularFile => file.measure(status),
-                    _ => file.backed_bytes = Some(0),
-                }
+    /// Private mappings of files in memory are rare. They are looked for only where the process
+    /// has touched shared memory that its shared mappings do not explain.
+    pub(crate) fn note_mappings(
+        &mut self,
+        pid: u32,
+        home: BorrowedFd<'_>,
+        has_touched_any: bool,
+        reader: &mut Reader,
+    ) {
+        let mut has_shared = false;
+        let queried = query::for_each_shared(home, |mapping| {
+            has_shared |= self.note_mapping(pid, home, &mapping);
+        });
+        if queried.is_err() || (has_touched_any && !has_shared) {
+            self.note_all_mappings(pid, home, reader);
+        } else {
+            self.skimmed.push(pid);
+        }
+    }
+
+    /// Before a file is called an orphan, the private mappings are ruled out too.
+    pub(crate) fn note_private_mappings(&mut self) {
+        let mut reader = Reader::default();
+        for pid in std::mem::take(&mut self.skimmed) {
+            if let Ok(home) = reader::open_directory(fs::CWD, self.proc.join(pid.to_string())) {
+                self.note_all_mappings(pid, home.as_fd(), &mut reader);
             }
         }
+    }
+
+    fn note_all_mappings(&mut self, pid: u32, home: BorrowedFd<'_>, reader: &mut Reader) {
+        for mapping in
+            lines(reader.read(home, "maps").unwrap_or_default()).filter_map(Mapping::parse)
+        {
+            self.note_mapping(pid, home, &mapping);
+        }
+    }
+
+    /// Whether it maps a file in memory.
+    fn note_mapping(&mut self, pid: u32, home: BorrowedFd<'_>, mapping: &Mapping<'_>) -> bool {
+        let Some(key) = self.key(mapping, pid) else { return false };
+        let file = self.held(key, mapping.path, pid);
+        // This takes CAP_SYS_ADMIN, which root in a container usually lacks.
+        if file.backed_bytes.is_none()
+            && let Ok(status) = reader::status(home, &mapping.link(), AtFlags::empty())
+            && status.inode == mapping.inode
+        {
+            match status.kind {
+                FileType::RegularFile => file.measure(status),
+                _ => file.backed_bytes = Some(0),
+            }
+        }
+        true
     }
 
     pub(crate) fn note_listed(&mut self, status: Status, location: Location) {

@@ -18,6 +18,7 @@ mod keepers;
 mod mappings;
 mod mounts;
 mod processes;
+mod query;
 mod reader;
 mod segments;
 #[cfg(test)]

@@ -1,9 +1,11 @@
 //! The lines of `maps` and `smaps`.
 
+use std::ops::Range;
+
 use crate::reader::{Device, kib_field, lines};
 
 pub(crate) struct Mapping<'a> {
-    range: &'a [u8],
+    pub range: Range<u64>,
     pub device: Device,
     pub inode: u64,
     pub path: &'a [u8],
@@ -18,14 +20,14 @@ impl<'a> Mapping<'a> {
         let minor = u32::from_str_radix(str::from_utf8(minor).ok()?, 16).ok()?;
         let inode = str::from_utf8(words.next()?).ok()?.parse().ok()?;
         let path = words.next()?.trim_ascii_start();
+        let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
         Some(Self { range, device: rustix::fs::makedev(0, minor), inode, path })
     }
 
-    /// Its link in the process's directory, whose name lacks the leading zeros of `maps`.
-    pub(crate) fn link(&self) -> Option<String> {
-        let (start, end) = str::from_utf8(self.range).ok()?.split_once('-')?;
-        let number = |hex| u64::from_str_radix(hex, 16).ok();
-        Some(format!("map_files/{:x}-{:x}", number(start)?, number(end)?))
+    /// Its link in the process's directory.
+    pub(crate) fn link(&self) -> String {
+        format!("map_files/{:x}-{:x}", self.range.start, self.range.end)
     }
 }
 

@@ -145,10 +145,13 @@ impl Walk<'_, '_> {
 fn tmpfs_mount(line: &[u8]) -> Option<(Device, PathBuf)> {
     let mut words = line.split(|byte| *byte == b' ');
     let (device, point) = (words.nth(2)?, words.nth(1)?);
-    let kind = words.skip_while(|word| *word != b"-").nth(1)?;
+    let mut words = words.skip_while(|word| *word != b"-");
+    let (kind, options) = (words.nth(1)?, words.nth(1)?);
+    // A diskless machine's root is a tmpfs if it has a size, and otherwise a ramfs.
+    let is_sized_root = kind == b"rootfs" && memchr::memmem::find(options, b"size=").is_some();
     let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     let device = fs::makedev(major.parse().ok()?, minor.parse().ok()?);
-    matches!(kind, b"tmpfs" | b"devtmpfs").then(|| (device, unescape(point)))
+    (is_sized_root || matches!(kind, b"tmpfs" | b"devtmpfs")).then(|| (device, unescape(point)))
 }
 
 /// The kernel writes awkward bytes as a backslash and three octal digits.

@@ -21,6 +21,8 @@ pub struct Process {
     pub command: OsString,
     /// Anonymous memory. A page that `n` processes share counts `1/n` for each.
     pub(crate) heap_bytes: u64,
+    /// Much of that would outlast it, in its parent or its forks.
+    pub shares_heap: bool,
     /// `heap_bytes` counts shared pages in full, for want of a better figure.
     pub(crate) is_overstated: bool,
     /// Its user, if its files and mappings are closed to us.
@@ -70,6 +72,9 @@ fn inspect(
 ) -> Option<Process> {
     let rollup = reader.read(home, "smaps_rollup");
     let is_closed = matches!(rollup, Err(Errno::ACCESS | Errno::PERM));
+    let field = |key| rollup.ok().and_then(|text| kib_field(text, key));
+    let (has_touched_shared, whole_heap_bytes) =
+        (field("Pss_Shmem:") != Some(0), field("Anonymous:"));
     let (heap_bytes, is_overstated, closed_uid) = match rollup.ok().and_then(heap_in_rollup) {
         Some((bytes, is_overstated)) => (bytes, is_overstated, None),
         None => {
@@ -80,9 +85,17 @@ fn inspect(
     };
     if !is_closed {
         files.note_descriptors(pid, home);
-        files.note_mappings(pid, home, reader);
+        files.note_mappings(pid, home, has_touched_shared, reader);
     }
-    Some(Process { pid, command: command(home, reader), heap_bytes, is_overstated, closed_uid })
+    let shares_heap = whole_heap_bytes.is_some_and(|bytes| bytes - bytes / 5 > heap_bytes);
+    Some(Process {
+        pid,
+        command: command(home, reader),
+        heap_bytes,
+        shares_heap,
+        is_overstated,
+        closed_uid,
+    })
 }
 
 fn heap_in_rollup(rollup: &[u8]) -> Option<(u64, bool)> {

@@ -10,6 +10,8 @@ use crate::files::{File, Files, Key};
 use crate::keepers::Keepers;
 use crate::reader::Device;
 
+const NOTABLE_BYTES: u64 = 1 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Store,
@@ -71,6 +73,9 @@ pub struct Segment {
 }
 
 pub(crate) fn identify(proc: &Path, mut files: Files<'_>, processes: &[Process]) -> Vec<Segment> {
+    if files.files.values().any(|file| file.bytes() >= NOTABLE_BYTES && looks_orphaned(file)) {
+        files.note_private_mappings();
+    }
     files.measure_by_mapped_pages();
     let mut segments = unlisted_rests(proc, &files);
     let euid = rustix::process::geteuid().as_raw();
@@ -111,10 +116,8 @@ fn describe(proc: &Path, key: &Key, file: &File, memfd_device: Option<Device>) -
             if file.is_deleted {
                 (path.into(), maker.unwrap_or(Kind::Deleted), Place::Nowhere)
             } else {
-                // Elsewhere a file that nobody has open is nothing unusual.
-                let is_for_sharing = path.starts_with("/dev/shm") || path.starts_with("/run/shm");
-                let is_orphan = file.pids.is_empty() && (is_for_sharing || maker.is_some());
-                let kind = if is_orphan { Kind::Orphan } else { maker.unwrap_or(Kind::Tmpfs) };
+                let kind =
+                    if looks_orphaned(file) { Kind::Orphan } else { maker.unwrap_or(Kind::Tmpfs) };
                 let reachable = file.location.reachable(proc);
                 (reachable.clone().into(), kind, Place::File(reachable))
             }
@@ -122,6 +125,14 @@ fn describe(proc: &Path, key: &Key, file: &File, memfd_device: Option<Device>) -
     };
     let (is_lower_bound, pids) = (file.backed_bytes.is_none(), file.pids.iter().copied().collect());
     Segment { name, kind, bytes: file.bytes(), is_lower_bound, pids, place }
+}
+
+/// Elsewhere, and under other names, a file that nobody has open is nothing unusual.
+fn looks_orphaned(file: &File) -> bool {
+    let path = &file.location.path;
+    let is_for_sharing = path.starts_with("/dev/shm") || path.starts_with("/run/shm");
+    let has_maker = path.file_name().and_then(|name| maker(name.as_bytes())).is_some();
+    file.pids.is_empty() && (is_for_sharing || has_maker)
 }
 
 /// Who gives files such a name.

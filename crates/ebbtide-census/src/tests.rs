@@ -50,6 +50,22 @@ fn segments<'a>(census: &'a Census, account: &Account) -> Vec<(&'a str, u64)> {
 }
 
 #[test]
+fn a_recording_of_cgroup_v2_shows_what_was_planted() {
+    let census = census_of(&[include_str!("../trees/recorded-v2.txt")]);
+    let (machine, pod) = (&census.machine, &census.cgroup.as_ref().unwrap().account);
+    assert_eq!(pod.total_bytes, 600 * MIB);
+    assert_eq!(heaps(&census, machine)[..4], [(96, 16), (97, 16), (101, 64), (103, 64)]);
+    assert_eq!(heaps(&census, pod)[..4], [(96, 0), (97, 0), (101, 64), (103, 64)]);
+    assert_eq!(segments(&census, pod), [("shmid 0", 24)]);
+    // A recording has no descriptors by which to size the memfd and the shared mapping.
+    let lines = [Line::UnseenShared, Line::InactiveCache, Line::SwapCache, Line::Uncounted];
+    assert_eq!(lines.map(|line| mib(pod, line)), [56 + 40, 64, 48, 0]);
+    assert_eq!([Line::HugePagesUsed, Line::HugePagesFree].map(|line| mib(machine, line)), [16, 48]);
+    assert_eq!(pod.totals.swap.used_bytes, 48 * MIB);
+    assert!(census.process(101).unwrap().shares_heap && !census.process(104).unwrap().shares_heap);
+}
+
+#[test]
 fn a_node_with_swap_and_a_pool_of_huge_pages() {
     let census = census_of(&[NODE]);
     let machine = &census.machine;
@@ -95,6 +111,16 @@ fn a_v2_container_is_reported_at_the_limit_of_its_pod() {
     assert_eq!([Line::ActiveCache, Line::KernelCaches].map(|line| mib(account, line)), [600, 60]);
     assert_eq!(account.totals.swap.used_bytes, 64 * MIB);
     assert!(census.outermost_cgroup.is_none());
+}
+
+#[test]
+fn an_unheld_segment_is_the_cgroups_only_if_it_nearly_fits() {
+    for (shared_mib, unheld_mib) in [(1_190, 190), (1_100, 0)] {
+        let pod = POD.replace("shmem 1258291200", &format!("shmem {}", shared_mib * MIB));
+        let census = census_of(&[NODE, &pod]);
+        let account = &census.cgroup.as_ref().unwrap().account;
+        assert_eq!(segments(&census, account)[2], ("shmid 8", unheld_mib));
+    }
 }
 
 #[test]

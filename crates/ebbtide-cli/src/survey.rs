@@ -32,15 +32,18 @@ impl Survey {
     pub(crate) fn take() -> Result<Self, Failure> {
         let census = take_census()?;
         let mut stores = find_stores(&census);
-        stores.iter_mut().for_each(SeenStore::read_stats);
+        for store in &mut stores {
+            store.read_stats();
+            store.read_inventory();
+        }
         Ok(Self { census, stores })
     }
 
     /// The tenants that make up `segment`, as far as they answer.
-    pub(crate) fn tenants_of(&self, segment: &Segment) -> Vec<(&Path, &Stats)> {
+    pub(crate) fn tenants_of(&self, segment: &Segment) -> Vec<(&SeenStore, &Stats)> {
         let Place::Keeper { pid, .. } = segment.place else { return Vec::new() };
         let own = self.stores.iter().filter(|store| store.keeper_pid == Some(pid));
-        own.filter_map(|store| Some((&*store.socket, store.stats.as_ref().ok()?))).collect()
+        own.filter_map(|store| Some((store, store.stats.as_ref().ok()?))).collect()
     }
 
     /// The bytes that are live and warm in a store's segment, if every tenant answers.

@@ -86,9 +86,11 @@ function drawMemory() {
     const sums = scopes.map((scope) => [scope, parts.reduce((sum, part) => sum + part[scope], 0)]);
     return { class: "part", cells: figures(Object.fromEntries(sums)) };
   };
+  const heading = (key, label, parts) =>
+    parts.length ? toggle(key, swatch(key), label) : html("span", { class: "closed" }, swatch(key), label);
   const shown = snapshot.categories.filter(({ key, machine }) => machine || key !== "huge_pages");
   const rows = shown.flatMap(({ key, label, note, parts, ...bytes }) => [
-    { class: "whole", cells: [toggle(key, swatch(key), label), ...figures(bytes), note] },
+    { class: "whole", cells: [heading(key, label, parts), ...figures(bytes), note] },
     ...(opened.has(key) ? folded(`all ${key}`, parts, toRow, summarise) : []),
   ]);
   const swap = snapshot.swap ? `and ${size(snapshot.swap)} in swap` : "";
@@ -99,7 +101,6 @@ function drawMemory() {
 
 function drawTimeline() {
   const points = snapshot.timeline;
-  if (!points.length) return;
   const [left, right, top, bottom] = [64, 596, 10, 178];
   const span = Math.max(points[0].ago, 30);
   const level = (point, count) => SERIES.slice(0, count).reduce((sum, key) => sum + point[key], 0);

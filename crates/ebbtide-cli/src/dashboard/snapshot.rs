@@ -36,6 +36,6 @@ pub(super) fn to_json(monitor: &Monitor, timeline: &Timeline) -> Value {
         "advice": Value::from_iter(advice.map(|way| json!([way.bytes, way.command, way.effect]))),
         "tools": Value::from_iter(readings.map(|r| json!([r.tool.trim(), r.used_bytes, r.reason]))),
         "stores": stores_to_json(survey),
-        "timeline": timeline.to_json(),
+        "timeline": timeline.to_json(survey),
     })
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use ebbtide::Size;
+use ebbtide::internal::Inventory;
 use ebbtide_census::{Item, Kind, Line, Place, Segment};
 
 use crate::survey::Survey;
@@ -38,7 +39,9 @@ pub(crate) fn largest_holders(survey: &Survey) -> Vec<Advice> {
         match item {
             Item::Process(index) => {
                 let process = &census.processes[index];
-                let effect = format!("ends {}", brief(&process.command, COMMAND_CHARS));
+                let caveat =
+                    if process.shares_heap { "; relatives keep what they share" } else { "" };
+                let effect = format!("ends {}{caveat}", brief(&process.command, COMMAND_CHARS));
                 heaps.extend(kill(&[process.pid]).map(|command| Advice { bytes, command, effect }));
             }
             Item::Segment(index) => match &census.segments[index] {
@@ -71,7 +74,7 @@ pub(crate) fn largest_holders(survey: &Survey) -> Vec<Advice> {
     largest(others, usize::MAX).collect()
 }
 
-/// The ways to free a segment of `bytes`, gentlest first.
+/// The ways to free a segment of `bytes`, or parts of it.
 pub(super) fn free(survey: &Survey, segment: &Segment, bytes: u64) -> Vec<Advice> {
     let ends = || format!("ends {}", counted(segment.pids.len(), "process", "processes"));
     let and_kill = |removal: String| match kill(&segment.pids) {
@@ -101,20 +104,40 @@ pub(super) fn free(survey: &Survey, segment: &Segment, bytes: u64) -> Vec<Advice
 
 fn free_served(survey: &Survey, segment: &Segment, keeper_pid: u32, bytes: u64) -> Vec<Advice> {
     let mut ways = Vec::new();
-    for (socket, stats) in survey.tenants_of(segment) {
-        let mut offer = |bytes, verb, effect: &str| {
-            let command = format!("ebbtide {verb} --socket {}", quoted(socket));
+    for (store, stats) in survey.tenants_of(segment) {
+        let mut offer = |bytes, command, effect: &str| {
             ways.extend((bytes > 0).then(|| Advice { bytes, command, effect: effect.into() }));
         };
-        offer(stats.warm_bytes, "trim", "returns warm memory, and loses nothing");
-        let named_bytes = if stats.names > 0 { stats.live_bytes } else { 0 };
-        offer(named_bytes, "ls", "lists names to `ebbtide rm`; `ebbtide top` shows holders");
+        let socket = quoted(&store.socket);
+        let effect = "returns warm memory, and loses nothing";
+        offer(stats.warm_bytes, format!("ebbtide trim --socket {socket}"), effect);
+        for object in store.inventory.objects.iter().filter(|object| object.holder_pids.is_empty())
+        {
+            if let Some(name) = object.name.as_deref().filter(|name| is_usable(name)) {
+                let command = format!("ebbtide rm --socket {socket} -- {}", quoted(name));
+                offer(object.bytes, command, "deletes an object that only its name keeps");
+            }
+        }
+        for member in &store.inventory.members {
+            if let Some((process, command)) =
+                survey.member(store, member.pid).zip(kill(&[member.pid]))
+            {
+                let effect =
+                    format!("ends {}, and its holds", brief(&process.command, COMMAND_CHARS));
+                offer(member.bytes, command, &effect);
+            }
+        }
     }
     if ways.iter().map(|way| way.bytes).fold(0, u64::saturating_add) < bytes / 2 {
         let effect = format!("ends the store and its members; {keeper_pid} is its keeper");
         ways.extend(kill(&segment.pids).map(|command| Advice { bytes, command, effect }));
     }
     ways
+}
+
+/// Whether a listed name is surely whole, and fits in a command line.
+fn is_usable(name: &str) -> bool {
+    name.len() + size_of::<char>() <= Inventory::MAX_NAME_BYTES && !name.contains('\0')
 }
 
 /// `None` where that would end nothing, or the whole machine or container.

@@ -110,9 +110,9 @@ pub(crate) fn every_row(survey: &Survey, category: Category, named: usize) -> (R
 
 fn describe_category(category: Category) -> (&'static str, &'static str) {
     match category {
-        Category::Heap => ("heap", "processes' own memory; pages that they share count once"),
-        Category::Shared => ("shared", "shared memory, whether or not it is in anyone's RSS"),
-        Category::Cache => ("cache", "copies of files; reclaimable, and given up on demand"),
+        Category::Heap => ("heap", "private memory; forked pages count once"),
+        Category::Shared => ("shared", "whether or not it is in anyone's RSS"),
+        Category::Cache => ("cache", "copies of files; reclaimable"),
         Category::Kernel => ("kernel", ""),
         Category::HugePages => ("huge pages", "the hugetlb pool, which nothing else can use"),
         Category::Unattributed => ("unattributed", "in use, with no owner found"),
