@@ -23,6 +23,8 @@ BENCHMARKS = {
     "allocator": "allocator",
     "loaders": "loaders",
     "k8s": "patching",
+    "scan": "watching",
+    "top": "watching",
 }
 
 
