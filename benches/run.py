@@ -21,6 +21,7 @@ BENCHMARKS = {
     "tenants": "tenants",
     "spilling": "spilling",
     "allocator": "allocator",
+    "shared_list": "sharing",
     "loaders": "loaders",
     "k8s": "patching",
     "scan": "watching",

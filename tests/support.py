@@ -192,3 +192,9 @@ def cargo_binary(kind, name):
     build = ["cargo", "build", "--locked", "--message-format=json", "-p", "ebbtide-cli", kind, name]
     messages = map(json.loads, run(build, cwd=ROOT).stdout.splitlines())
     return next(message["executable"] for message in messages if message.get("executable"))
+
+
+def memory_bytes(pid="self"):
+    """A process's `Pss`, `Pss_Anon`, `Pss_Shmem` and so on."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+    return {line.split(":")[0]: int(line.split()[1]) * KIB for line in lines}

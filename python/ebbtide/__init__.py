@@ -8,6 +8,9 @@ array([0, 1, 2])
 """
 
 from ebbtide import _forks  # noqa: F401  First, so that it covers the other imports.
+
+# isort: split
+from ebbtide import _by_reference
 from ebbtide._connect import connect, get, install, put
 from ebbtide._errors import (
     AccessDenied,
@@ -21,6 +24,9 @@ from ebbtide._errors import (
 from ebbtide._native import VERSION as _VERSION
 from ebbtide._native import Draft, Ref, Store
 from ebbtide._queue import Queue
+from ebbtide._shared_list import SharedList
+
+_by_reference.patch_process_start()
 
 __version__: str = _VERSION
 
@@ -33,6 +39,7 @@ __all__ = [
     "ProtocolError",
     "Queue",
     "Ref",
+    "SharedList",
     "Store",
     "StoreFull",
     "StoreGone",

@@ -29,6 +29,16 @@ class InvalidInput(Error, ValueError):
     """A bad size, name, shape or other argument."""
 
 
+class MissingName(KeyError):
+    """Raised by a private store, where the likeliest cause is that the name is in another."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()} is not in this job's private store. Programs that start side by "
+            "side each have their own, unless they meet through `ebbtide run` or `ebbtide serve`."
+        )
+
+
 # Tracebacks and pickles use the public names.
 for _error in (Error, *Error.__subclasses__()):
     _error.__module__ = "ebbtide"

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ebbtide import _leaves, _tensors
 from ebbtide._errors import InvalidInput
 from ebbtide._native import Buffer, Ref
+from ebbtide._shared_list import SharedList, by_reference
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,6 +36,8 @@ class _Pickler(pickle.Pickler):
         kind = type(obj)
         if kind is Ref:
             self.refs.append(obj)
+        elif isinstance(obj, SharedList):
+            return by_reference(obj)
         elif kind is self._tensor and _tensors.is_plain(obj):
             if obj.requires_grad or obj.__dict__:
                 return (

@@ -10,7 +10,9 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::calls::errors;
+use crate::calls::{OrRaise, errors};
+use crate::refs::Ref;
+use crate::store::Store;
 
 const ALIGNMENT: usize = 64;
 /// Writable values below this are plain copies. That spares mappings, and keeps a label from
@@ -40,6 +42,8 @@ enum Owner {
     },
     Writable {
         _writable: Writable,
+        /// The object, unless it is written in place.
+        copy_of: Option<Object>,
     },
     Heap {
         _bytes: Vec<u8>,
@@ -140,7 +144,8 @@ impl Buffer {
             };
             let buffer = writable.map(|writable| {
                 let bytes = writable.as_ptr();
-                Self::new(Owner::Writable { _writable: writable }, bytes, true)
+                let copy_of = matches!(access, Access::Shared).then(|| object.clone());
+                Self::new(Owner::Writable { _writable: writable, copy_of }, bytes, true)
             });
             let _ = twin.set(buffer.and_then(|buffer| Py::new(py, buffer).ok()));
         }
@@ -180,6 +185,31 @@ impl Buffer {
     /// A buffer with the same bytes, whose writes nobody else sees.
     pub(crate) fn writable(&self, py: Python<'_>) -> PyResult<Self> {
         self.mapped_writable(py).unwrap_or_else(|| Self::copy(py, self.bytes()))
+    }
+
+    /// The arguments for `Store._read`, with the store first. `None` if this is not a view that
+    /// others may share, or if it has been written.
+    fn origin(&self, py: Python<'_>) -> PyResult<Option<(Store, Ref, usize, usize)>> {
+        let mut whole = self;
+        while let Owner::Part { whole: outer } = &whole.owner {
+            whole = outer.get();
+        }
+        let (object, start) = match &whole.owner {
+            Owner::Object { object, access: Access::Shared, .. } => {
+                (object, self.address - object.bytes().as_ptr().addr())
+            }
+            Owner::Writable { copy_of: Some(object), .. } => (object, self.address - whole.address),
+            _ => return Ok(None),
+        };
+        if self.is_writable && py.detach(|| self.bytes() != &object.bytes()[start..][..self.len]) {
+            return Ok(None);
+        }
+        let store = Store::new(object.session().clone());
+        Ok(Some((store, object.to_ref().or_raise()?.into(), start, self.len)))
+    }
+
+    fn has_bytes_of(&self, py: Python<'_>, other: &Self) -> bool {
+        py.detach(|| self.bytes() == other.bytes())
     }
 
     #[getter]

@@ -20,6 +20,7 @@ pub(crate) mod errors {
     pyo3::import_exception!(ebbtide._errors, AccessDenied);
     pyo3::import_exception!(ebbtide._errors, ProtocolError);
     pyo3::import_exception!(ebbtide._errors, InvalidInput);
+    pyo3::import_exception!(ebbtide._errors, MissingName);
 }
 
 pub(crate) const DEFAULT_TIMEOUT_SECONDS: f64 = 10.0;
@@ -55,6 +56,7 @@ pub(crate) fn fill_caches(py: Python<'_>) -> PyResult<()> {
         py.get_type::<errors::AccessDenied>();
         py.get_type::<errors::ProtocolError>();
         py.get_type::<errors::InvalidInput>();
+        py.get_type::<errors::MissingName>();
         Bound::new(py, Buffer::copy(py, &[])?).map(drop)
     };
     cached(py, &FILLED, fill).copied()

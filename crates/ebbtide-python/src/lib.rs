@@ -8,7 +8,9 @@ mod channel;
 mod draft;
 #[cfg(target_env = "gnu")]
 mod heap;
+mod items;
 mod k8s;
+mod making;
 mod origin;
 mod refs;
 mod scope;
@@ -47,6 +49,7 @@ mod _native {
         channel::Channel,
         draft::Draft,
         heap::{note_batch, share_one_arena},
+        items::Items,
         k8s::plan_shm,
         main,
         refs::{Ref, load_ref, redeem_ref},

@@ -9,6 +9,7 @@ use pyo3::types::{PyBytes, PyTuple};
 use crate::calls::{NO_WAIT, OrRaise, blocking, errors};
 use crate::scope::Scope;
 use crate::sessions::{self, Whereabouts};
+use crate::store::Store;
 
 /// Keeps an object alive. Dropping the last ref and view frees it.
 #[pyclass(module = "ebbtide", frozen, weakref)]
@@ -75,6 +76,11 @@ impl Ref {
     #[pyo3(signature = (scope=None))]
     fn _issue(&self, py: Python<'_>, scope: Option<&Scope>) -> PyResult<(Whereabouts, Vec<u8>)> {
         issue(py, self.held()?, scope.map(|scope| &scope.0))
+    }
+
+    #[getter]
+    fn _store(&self) -> PyResult<Store> {
+        Ok(Store::new(self.held()?.session().clone()))
     }
 
     /// A plain pickle keeps nothing alive, and has no secret in it.

@@ -3,15 +3,16 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use ebbtide::internal::{RawDraft, Session};
+use ebbtide::internal::{Address, RawDraft, Session};
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
 use crate::allocator;
-use crate::buffer::Access;
+use crate::buffer::{Access, Buffer};
 use crate::calls::{DEFAULT_TIMEOUT_SECONDS, NO_WAIT, OrRaise, blocking, duration, errors};
 use crate::draft::Draft;
+use crate::making;
 use crate::refs::Ref;
 use crate::sessions;
 use crate::values::{self, Value};
@@ -60,6 +61,13 @@ impl Store {
         let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).clone();
         session
             .ok_or_else(|| errors::StoreGone::new_err("this Store has been closed. Connect again."))
+    }
+}
+
+fn missing(session: &Session, name: &str) -> PyErr {
+    match session.address() {
+        Address::Path(_) => PyKeyError::new_err(name.to_owned()),
+        _ => errors::MissingName::new_err(name.to_owned()),
     }
 }
 
@@ -138,7 +146,7 @@ impl Store {
             let found = blocking(py, duration("timeout", timeout)?, |patience| {
                 session.lookup(name, patience)
             })?;
-            read(&found.ok_or_else(|| PyKeyError::new_err(name.to_owned()))?)
+            read(&found.ok_or_else(|| missing(&session, name))?)
         } else {
             return Err(PyTypeError::new_err(format!(
                 "get() takes a Ref or a name, not {}",
@@ -149,6 +157,44 @@ impl Store {
             Value::Plain(value) => Ok(value),
             Value::Parts(parts) => values::packing(py)?.unpack.bind(py).call1((parts, writable)),
         }
+    }
+
+    /// Returns the value of `name`. If there is none, stores what `factory()` returns.
+    ///
+    /// Of all who ask at once, one runs its factory and the others wait. If it dies or raises,
+    /// another takes over. A wait of `timeout` seconds (None: for ever) raises TimeoutError.
+    #[pyo3(signature = (name, factory, *, ttl=None, writable=false, timeout=None))]
+    fn get_or_put<'py>(
+        &self,
+        name: &str,
+        factory: &Bound<'py, PyAny>,
+        ttl: Option<f64>,
+        writable: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, session) = (factory.py(), self.session()?);
+        Naming::new(Some(name), ttl)?;
+        if !factory.is_callable() {
+            return Err(PyTypeError::new_err(
+                "the factory must be a function that makes the value",
+            ));
+        }
+        let make = || {
+            let made =
+                self.put(&factory.call0()?, Some(name), ttl, Some(DEFAULT_TIMEOUT_SECONDS))?;
+            made.held().cloned()
+        };
+        let object = making::find_or_make(py, &session, name, duration("timeout", timeout)?, make)?;
+        self.get(Bound::new(py, Ref::from(object))?.as_any(), writable, Some(0.0))
+    }
+
+    /// Some of an object's bytes, as `Buffer.origin` described them.
+    fn _read(&self, py: Python<'_>, object: &Ref, start: usize, len: usize) -> PyResult<Buffer> {
+        let (session, object) = (self.session()?, object.held()?);
+        let object = blocking(py, NO_WAIT, |_| session.read(object))?;
+        let all = 0..object.bytes().len();
+        let whole = Bound::new(py, Buffer::of_object(object, Access::Shared, all))?;
+        Buffer::part(&whole, start..start.saturating_add(len))
     }
 
     /// Returns a draft, whose `array` is built in place. Like `numpy.empty`, it is not zeroed.

@@ -51,9 +51,9 @@ pub use {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        JOB_VARIABLE, Job, Launcher, Message, Object, RUN_VARIABLE, RawDraft, SOCKET_VARIABLE,
-        Scope, Session, Ticket, Writable, observe, observe_inventory, observe_stats,
-        report_attachment,
+        Awaited, JOB_VARIABLE, Job, Launcher, Message, Object, RUN_VARIABLE, RawDraft,
+        SOCKET_VARIABLE, Scope, Session, Ticket, Writable, observe, observe_inventory,
+        observe_stats, report_attachment,
     };
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{

@@ -30,7 +30,12 @@ impl<'a> Patience<'a> {
 
     /// For reading back a spilled object, when the caller's deadline is about something else.
     pub(crate) fn for_room(self) -> Self {
-        Self::new(Some(ROOM_TIMEOUT), self.interrupted)
+        self.within(ROOM_TIMEOUT)
+    }
+
+    /// For one step of a longer call.
+    pub(crate) fn within(self, timeout: Duration) -> Self {
+        Self::new(Some(timeout), self.interrupted)
     }
 
     /// How long to block next: zero once the deadline has passed.

@@ -20,7 +20,7 @@ _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
 _this_thread = threading.local()
 
 
-def _connected_store() -> Store:
+def connected_store() -> Store:
     global _store
     if _store is None or not _store._is_usable:
         try:
@@ -50,7 +50,7 @@ def open_lane() -> Lane | None:
     if os.fsdecode(spawn.get_executable()) != sys.executable:
         return None  # That interpreter may not have ebbtide.
     try:
-        scope = Scope(_connected_store())
+        scope = Scope(connected_store())
     except Error as error:
         warn_once("unavailable", f"running without the store: {error}")
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ebbtide._leaves import has_flat_bytes
 from ebbtide._transport import LARGE_BYTES, reserved_for
-from ebbtide.adapters import _grain_threads, _lanes, find
+from ebbtide.adapters import _grain_pickler, _grain_threads, _lanes, find
 
 _PACKAGE = "grain._src.python"
 _SHARED = f"{_PACKAGE}.ipc.shared_memory_array"
@@ -83,6 +83,7 @@ def patch_grain() -> None:
 
     shared._copy_leaf_to_shm = copy_leaf
     _quieten_shutdown(iterator)
+    _grain_pickler.patch(sys.modules.get(f"{_PACKAGE}.dataset.transformations.process_prefetch"))
     _grain_threads.patch(sys.modules.get(f"{_PACKAGE}.dataset.transformations.prefetch"))
     for batcher in batchers:
         if getattr(batcher, "shared_memory_array", None) is shared:

@@ -16,6 +16,7 @@ mod restore;
 mod session;
 mod store;
 mod ticket;
+mod turn;
 mod writable;
 
 pub use draft::{Draft, RawDraft};
@@ -26,4 +27,5 @@ pub use requests::{observe, observe_inventory, observe_stats};
 pub use session::Session;
 pub use store::Store;
 pub use ticket::{Scope, Ticket};
+pub use turn::Awaited;
 pub use writable::Writable;

@@ -117,6 +117,11 @@ impl Object {
         unsafe { std::slice::from_raw_parts(start, (self.extent.end - self.extent.start) as usize) }
     }
 
+    pub fn to_ref(&self) -> Result<Ref> {
+        self.session().check_keeper()?;
+        self.session().take(self.held.id, Hold::Ref).map(Ref)
+    }
+
     #[inline]
     pub fn layout(&self) -> Result<Layout<'_>> {
         Layout::read(self.bytes())

@@ -17,11 +17,11 @@ pub(crate) struct Presence(Mapping);
 
 impl Presence {
     /// Locks the first of `bytes` that is unlocked and that `accept` then agrees to.
-    pub(crate) fn claim(
+    pub(crate) fn claim<Byte: Copy + Into<u64>>(
         table: BorrowedFd<'_>,
-        bytes: impl Iterator<Item = u16>,
-        mut accept: impl FnMut(u16) -> bool,
-    ) -> io::Result<Option<(u16, Self)>> {
+        bytes: impl Iterator<Item = Byte>,
+        mut accept: impl FnMut(Byte) -> bool,
+    ) -> io::Result<Option<(Byte, Self)>> {
         let path = format!("/proc/thread-self/fd/{}", table.as_raw_fd());
         let own = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?;
         let anchor = Mapping::anchor(own.as_fd())?;
@@ -48,11 +48,11 @@ pub(crate) fn is_present(table: BorrowedFd<'_>, byte: u16) -> bool {
     !lock(table, libc::F_OFD_GETLK, libc::F_WRLCK, byte).is_ok_and(|kind| kind == libc::F_UNLCK)
 }
 
-fn lock(fd: BorrowedFd<'_>, command: i32, kind: i32, byte: u16) -> io::Result<i32> {
+fn lock(fd: BorrowedFd<'_>, command: i32, kind: i32, byte: impl Into<u64>) -> io::Result<i32> {
     let mut request = libc::flock {
         l_type: kind as i16,
         l_whence: libc::SEEK_SET as i16,
-        l_start: byte.into(),
+        l_start: byte.into() as i64,
         l_len: 1,
         l_pid: 0,
     };

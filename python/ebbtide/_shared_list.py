@@ -1,0 +1,124 @@
+"""`ebbtide.SharedList`."""
+
+from __future__ import annotations
+
+import array
+import copyreg
+import io
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing.reduction import ForkingPickler
+from types import FrameType
+from typing import Any, Self, TypeVar
+
+from ebbtide import _connect
+from ebbtide._native import Items, Ref, Store
+
+Item = TypeVar("Item")
+
+# All that building a list keeps outside the store.
+_CHUNK_BYTES = 2 << 20
+
+
+class SharedList(Items, Sequence[Item]):
+    """A read-only sequence that is held once in a store, however many processes read it.
+
+    Items are strings, bytes or anything picklable. Each access decodes a new copy of one.
+    """
+
+    __slots__ = ("__weakref__", "_chunks", "_store")
+    _chunks: Ref
+    _store: Store
+
+    def __new__(cls, iterable: Iterable[Item] = (), *, store: Store | None = None) -> Self:
+        store = _connect.default_store() if store is None else store
+        items: Self = _open(cls, store, store.put(_write_chunks(store, iterable)))
+        return items
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, by_reference)
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        # Grain checks that a checkpoint is of the same source by this, so it has no address.
+        return f"<ebbtide.SharedList of {len(self)} items>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if _is_for_grains_workers(sys._getframe().f_back):
+            return by_reference(self)
+        return SharedList.__new__, (type(self), list(self)), getattr(self, "__dict__", None)
+
+
+def by_reference(items: SharedList[Any]) -> tuple[Any, ...]:
+    return _open, (type(items), items._store, items._chunks), getattr(items, "__dict__", None)
+
+
+def _is_for_grains_workers(caller: FrameType | None) -> bool:
+    """Grain's pickler has no hook, and a pickle for anyone else may be going to a file."""
+    while caller and caller.f_globals.get("__name__", "").startswith(("cloudpickle.", "ebbtide.")):
+        caller = caller.f_back
+    return caller is not None and caller.f_globals.get("__name__", "").startswith("grain.")
+
+
+def _open(kind: Any, store: Store, chunks: Ref) -> Any:
+    items = Items.__new__(kind, [store.get(chunk)[:2] for chunk in store.get(chunks)], pickle.loads)
+    # A handle of its own, which outlasts the caller's `close`.
+    items._store, items._chunks = chunks._store, chunks
+    return items
+
+
+def _write_chunks(store: Store, iterable: Iterable[object]) -> list[Ref]:
+    """In the form that `Items` reads. A chunk also keeps alive the refs in its records."""
+    chunks: list[Ref] = []
+    data, ends, refs = io.BytesIO(), array.array("Q"), []
+
+    def note_ref(ref: Ref) -> Any:
+        refs.append(ref)
+        return ref.__reduce__()
+
+    def flush() -> None:
+        with data.getbuffer() as written:
+            parts = pickle.PickleBuffer(bytearray(written)), pickle.PickleBuffer(ends[:])
+        chunks.append(store.put((*parts, refs)))
+        del ends[:], refs[:]
+        data.seek(0)
+        data.truncate()
+
+    pickler = pickle.Pickler(data, 5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Ref: note_ref}
+    for item in iterable:
+        if type(item) is bytes:
+            data.write(item + b"b")
+        elif type(item) is str and (text := _utf8(item)) is not None:
+            data.write(text + b"s")
+        else:
+            pickler.dump(item)
+            pickler.clear_memo()
+            data.write(b"p")
+        ends.append(end := data.tell())
+        if end + 8 * len(ends) >= _CHUNK_BYTES:
+            flush()
+    if ends:
+        flush()
+    return chunks
+
+
+def _utf8(text: str) -> bytes | None:
+    """`None` for text with surrogates, such as a file name that is not UTF-8."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return None
+
+
+ForkingPickler.register(SharedList, by_reference)

@@ -1,0 +1,111 @@
+"""`ebbtide.SharedList`, held to the behaviour of a list."""
+
+import collections.abc
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ebbtide
+from patterns import churn, is_pattern, pattern
+from support import MIB, ROOT, kill_keeper, python
+
+leaves = st.one_of(
+    st.text(st.characters(exclude_categories=())), st.binary(), st.integers(), st.none()
+)
+items = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(items, max_size=8), st.slices(10))
+def test_it_reads_as_the_list_that_it_was_made_from(wanted, part):
+    shared = ebbtide.SharedList(iter(wanted))
+    assert (len(shared), list(shared), shared[part]) == (len(wanted), wanted, wanted[part])
+    assert [shared[i] for i in range(-len(wanted), 0)] == wanted
+    assert list(reversed(shared)) == wanted[::-1]
+
+
+def test_it_is_a_read_only_sequence(store):
+    class Name(str):
+        pass
+
+    shared = ebbtide.SharedList(["a", b"a", np.str_("a"), {"x": 1}, "\udcff"], store=store)
+    assert isinstance(shared, collections.abc.Sequence)
+    assert [type(item) for item in shared] == [str, bytes, np.str_, dict, str]
+    assert (shared.index(b"a"), "b" in shared, shared[np.int64(4)]) == (1, False, "\udcff")
+    shared[3]["x"] = 2
+    assert shared[3] == {"x": 1} and copy.deepcopy(shared) is shared
+    for index in (5, -6, 1 << 70):
+        with pytest.raises(IndexError):
+            shared[index]
+    with pytest.raises(TypeError):
+        shared["0"]
+    with pytest.raises(TypeError):
+        shared[0] = "b"
+    with pytest.raises((AttributeError, pickle.PicklingError), match="Name"):
+        ebbtide.SharedList([Name()], store=store)
+
+
+def test_items_of_any_size_span_chunks(store):
+    wanted = [bytes([n]) * size for n, size in enumerate([0, 5 * MIB, 1, MIB, MIB, MIB, 0])]
+    assert list(ebbtide.SharedList(wanted, store=store)) == wanted
+
+
+def test_it_is_freed_with_its_last_user_and_a_failed_one_leaves_nothing(store):
+    def failing():
+        yield from [bytes(MIB)] * 9
+        raise OSError("the disk has gone")
+
+    with pytest.raises(OSError, match="disk"):
+        ebbtide.SharedList(failing(), store=store)
+    with pytest.raises(ebbtide.StoreFull):
+        ebbtide.SharedList([bytes(MIB), bytes(600 * MIB)], store=store)
+    shared = ebbtide.SharedList(map(str, range(1000)), store=store)
+    del shared
+    assert store.stats()["objects"] == 0
+
+
+def test_it_keeps_its_records_refs_alive_and_outlasts_its_store():
+    store = ebbtide.connect(limit="64MiB")
+    shared = ebbtide.SharedList(({"x": store.put(pattern(n, MIB))} for n in range(3)), store=store)
+    names = ebbtide.SharedList("abc", store=store)
+    churn(store, MIB)
+    assert all(is_pattern(store.get(record["x"]), n) for n, record in enumerate(shared))
+    kill_keeper(store)
+    store.close()
+    assert list(names) == ["a", "b", "c"]
+
+
+def test_it_is_stored_and_queued_by_reference_and_pickled_by_value(store):
+    wanted = [bytes([n]) * MIB for n in range(20)]
+    shared, queue = ebbtide.SharedList(wanted, store=store), ebbtide.Queue(store=store)
+    store.put({"paths": shared}, name="index")
+    queue.put(shared)
+    saved = pickle.dumps(shared)
+    del shared
+    copies = [store.get("index")["paths"], queue.get()]
+    assert store.stats()["live_bytes"] < 21 * MIB
+    assert [list(each) for each in [*copies, pickle.loads(saved)]] == [wanted] * 3
+    assert len(saved) > 20 * MIB
+
+
+def test_building_it_makes_no_second_copy():
+    source = """
+        import ebbtide, support
+        ebbtide.SharedList(["warm", 1])
+        before = most = support.memory_bytes()["Pss_Anon"]
+
+        def items():
+            global most
+            for number in range(100_000):
+                if number % 2000 == 0:
+                    most = max(most, support.memory_bytes()["Pss_Anon"])
+                yield "x" * 1000
+
+        print(len(ebbtide.SharedList(items())), most - before)
+        """
+    count, growth = map(int, python(source, env={"PYTHONPATH": str(ROOT / "tests")}).stdout.split())
+    assert count == 100_000 and growth < 10 * MIB
