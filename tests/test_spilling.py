@@ -146,7 +146,7 @@ def test_names_nested_refs_and_pickles_reach_what_is_on_disk(store, fork):
 
 
 @pytest.mark.parametrize("nbytes", [12 * KIB, MIB])
-def test_a_queue_holds_more_than_the_store_and_keeps_a_message_it_has_no_room_for(store, nbytes):
+def test_a_queue_holds_more_than_the_store_and_delivers_what_it_has_no_room_for(store, nbytes):
     queue, count = ebbtide.Queue(store=store), 2 * LIMIT // nbytes
     for seed in range(count):
         queue.put(pattern(seed, nbytes))
@@ -155,15 +155,44 @@ def test_a_queue_holds_more_than_the_store_and_keeps_a_message_it_has_no_room_fo
         with contextlib.suppress(ebbtide.StoreFull):
             while True:
                 views.append(store.create(size, "uint8", timeout=0))
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
-    with pytest.raises(KeyboardInterrupt):
-        queue.get()
-    del views
     for seed in range(count):
         message = queue.get_nowait()
         message += 1
         assert is_pattern(message, seed + 1)
+        if seed == 3:
+            views.clear()
+
+
+def test_a_queue_that_has_filled_the_store_behind_a_spilled_message_drains(store):
+    queue = ebbtide.Queue(store=store)
+    queue.put(pattern(1, MIB))
+    with pytest.raises(ebbtide.StoreFull):
+        while True:
+            queue.put(bytes(3000), timeout=0)
+    assert is_pattern(queue.get_nowait(), 1) and queue.get_nowait() == bytes(3000)
+
+
+def test_a_message_may_be_larger_than_the_store(store):
+    queue = ebbtide.Queue(store=store)
+    queue.put([pattern(seed, MIB) for seed in range(24)])
+    assert [is_pattern(part, seed) for seed, part in enumerate(queue.get())] == [True] * 24
+
+
+def test_a_waiting_receiver_does_not_keep_the_message_that_another_won(store):
+    queue, together = ebbtide.Queue(store=store), threading.Barrier(2)
+    queue.put(pattern(1, 10 * MIB))
+    push_out(store)
+
+    def receive():
+        together.wait()
+        return len(queue.get(timeout=PATIENCE))
+
+    with ThreadPoolExecutor(2) as threads:
+        receivers = [threads.submit(receive) for _ in range(2)]
+        assert eventually(lambda: any(receiver.done() for receiver in receivers), PATIENCE)
+        was_freed = eventually(lambda: store.stats()["live_bytes"] < MIB, 2)
+        queue.put(b"")
+    assert was_freed and sorted(r.result() for r in receivers) == [0, 10 * MIB // 8]
 
 
 def test_batches_in_a_frameworks_pipe_are_spilled_too(tmp_path):
@@ -174,7 +203,8 @@ def test_batches_in_a_frameworks_pipe_are_spilled_too(tmp_path):
             queue.put(np.full(1 << 20, number, np.uint8))
         while ebbtide.connect().stats()["spilled_bytes"] < 48 << 20:
             time.sleep(0.01)
-        assert all((queue.get() == number).all() for number in range(64))
+        kept = [queue.get() for _ in range(64)]
+        assert all((batch == number).all() for number, batch in enumerate(kept))
     """
     prefix = [EBBTIDE, "run", "--limit", "16MiB", "--spill-dir", "relative", "--"]
     assert python(source, prefix=prefix, cwd=tmp_path, timeout=PATIENCE).stderr == ""
@@ -261,11 +291,9 @@ def test_the_spill_limit_is_a_clear_error_and_loses_nothing(tmp_path):
 
 
 @contextlib.contextmanager
-def served_with(tmp_path, fault):
-    """A store whose writes to disk go through strace's fault injection."""
-    tracer = strace(
-        "-f", "-o", os.devnull, "-e", "trace=pwrite64", "-e", f"inject=pwrite64:{fault}"
-    )
+def served_with(tmp_path, fault, call="pwrite64"):
+    """A store whose use of the disk goes through strace's fault injection."""
+    tracer = strace("-f", "-o", os.devnull, "-e", f"trace={call}", "-e", f"inject={call}:{fault}")
     options = ["--socket", tmp_path / "s", "--limit", "16MiB", "--spill-dir", tmp_path / "spill"]
     with started([*tracer, EBBTIDE, "serve", *options]) as server:
         assert "serving at" in server.stderr.readline()
@@ -287,6 +315,18 @@ def test_a_disk_that_hangs_stalls_only_those_who_need_it(tmp_path):
         with pytest.raises(ebbtide.StoreFull, match="still writing"):
             store.put(pattern(0, MIB), timeout=0)
         assert are_intact(store, refs) and store.stats()["objects"] == 15
+
+
+def test_an_interrupted_receiver_leaves_the_message_in_its_queue(tmp_path):
+    with served_with(tmp_path, "delay_enter=500ms:when=1", "pread64") as store:
+        queue = ebbtide.Queue(store=store)
+        queue.put(pattern(1, MIB))
+        push_out(store)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            queue.get()
+        assert is_pattern(queue.get_nowait(), 1)
 
 
 @pytest.mark.parametrize("spill_limit", [None, "4MiB"], ids=["into the store", "into a copy"])
@@ -334,3 +374,22 @@ def test_each_tenant_spills_to_its_own_file_and_its_own_part_of_the_disk(node, f
         write('dir = "spill"\nlimit = "48MiB"')
         node.reload()
         assert a.step() == 8
+
+
+def test_a_tenant_reads_back_at_its_limit_of_objects_and_below_an_objects_size(node, fork):
+    def use():
+        store = node.join("a")
+        large, small = store.put(pattern(1, 3 * MIB // 2)), store.put(pattern(2, 5000))
+        refs, why = fill(store, 5000)
+        yield why, is_pattern(store.get(small), 2)
+        refs.clear()
+        yield is_pattern(store.get(large), 1)
+
+    spill = '[spill]\ndir = "spill"'
+    node.write("32MiB", more=spill, a={"limit": "2MiB"})
+    with node.running():
+        why, is_intact = (actor := fork(use)).step()
+        assert "limit of 4096 objects" in why and is_intact
+        node.write("32MiB", more=spill, a={"limit": "1MiB"})
+        node.reload()
+        assert actor.step()

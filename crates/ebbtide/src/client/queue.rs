@@ -199,17 +199,18 @@ impl Queue {
     /// the keeper has died. Never blocks, so it leaves a spilled message to [`Self::receive`].
     #[inline]
     pub fn try_receive(&self) -> Result<Option<Object>> {
-        self.pop(&mut None, &Cell::new(None))
+        self.pop(None, &Cell::new(None))
     }
 
     pub fn receive(&self, patience: Patience<'_>) -> Result<Option<Object>> {
-        let (mut fetched, spilled) = (None, Cell::new(None));
         self.wait(self.shared().arrivals(), patience, || {
+            let (mut fetched, spilled) = (None, Cell::new(None));
             loop {
-                let message = self.pop(&mut fetched, &spilled)?;
+                // Given away, or a message that another receiver won would stay in view here.
+                let message = self.pop(fetched, &spilled)?;
                 let Some(held) = spilled.take() else { return Ok(message) };
                 // While it is still in the queue, so that a failure loses nothing.
-                fetched = match (held.id, Object::fetch(held, || patience.for_room())) {
+                fetched = match (held.id, Object::fetch_message(held, patience)) {
                     (_, Err(error)) if is_passing(&error) => return Err(error),
                     outcome => Some(outcome),
                 };
@@ -222,7 +223,7 @@ impl Queue {
     #[inline]
     fn pop(
         &self,
-        fetched: &mut Option<(ObjectId, Result<Object>)>,
+        fetched: Option<(ObjectId, Result<Object>)>,
         spilled: &Cell<Option<Held>>,
     ) -> Result<Option<Object>> {
         let (session, is_absent) = (self.session(), Cell::new(false));
@@ -251,14 +252,17 @@ impl Queue {
         };
         let (id, head) = match self.shared().pop(take) {
             Ok(Some(popped)) => popped,
-            Ok(None) => return Ok(None),
+            Ok(None) => {
+                spilled.set(None);
+                return Ok(None);
+            }
             Err(Damaged) if is_absent.get() => return Ok(None),
             Err(damaged) => return session.lock().member_id().and(Err(damaged.into())),
         };
         spilled.set(None);
         session.slot(id)?.set_len(0);
         wake(self.shared().departures());
-        let mut open = |held: Held| match fetched.take() {
+        let open = |held: Held| match fetched {
             Some((id, message)) if id == held.id => message,
             _ => Object::new(held),
         };

@@ -24,12 +24,36 @@ impl Object {
     /// `held` is a view, which keeps the object in memory once it is there.
     #[inline]
     pub(super) fn fetch<'a>(held: Held, patience: impl FnOnce() -> Patience<'a>) -> Result<Self> {
-        if held.session.is_spilled(held.id) { restore(held, patience()) } else { Self::new(held) }
+        match held.session.is_spilled(held.id) {
+            true => restore(held, patience(), is_lasting),
+            false => Self::new(held),
+        }
+    }
+
+    /// A message is copied out rather than wait for a full store: what fills that may be the rest
+    /// of its queue or its own other parts, and a pipe cannot give it again.
+    #[inline]
+    pub(super) fn fetch_message(held: Held, patience: Patience<'_>) -> Result<Self> {
+        match held.session.is_spilled(held.id) {
+            true => restore(held, patience.for_room(), |_| true),
+            false => Self::new(held),
+        }
     }
 }
 
+/// Whether a shortage would outlast the dropping of every view.
+fn is_lasting(shortage: &Shortage) -> bool {
+    let is_disk_stuck = shortage.disk.is_some_and(|fault| fault != DiskFault::Busy);
+    is_disk_stuck || shortage.hopeless || !shortage.limit.is_on_memory()
+}
+
+/// `calls_for_copy` says at which of the store's shortages to use this process's own memory.
 #[cold]
-fn restore(held: Held, patience: Patience<'_>) -> Result<Object> {
+fn restore(
+    held: Held,
+    patience: Patience<'_>,
+    calls_for_copy: fn(&Shortage) -> bool,
+) -> Result<Object> {
     let (session, object) = (&held.session, held.id);
     let mut draft: Option<Held> = None;
     while session.is_spilled(object) {
@@ -40,7 +64,7 @@ fn restore(held: Held, patience: Patience<'_>) -> Result<Object> {
             }
             (Reply::Done(_), _) => {}
             (Reply::Spilled { bytes, checksum }, None) => {
-                draft = block_for(&held, bytes, patience)?;
+                draft = block_for(&held, bytes, patience, calls_for_copy)?;
                 if draft.is_none()
                     && session.is_spilled(object)
                     && let Some(copy) = copy_out(&held, bytes, checksum, patience)?
@@ -55,12 +79,17 @@ fn restore(held: Held, patience: Patience<'_>) -> Result<Object> {
     Object::new(held)
 }
 
-/// `None` if another reader has brought the object back, or the disk takes nothing in exchange.
-fn block_for(held: &Held, bytes: u64, patience: Patience<'_>) -> Result<Option<Held>> {
+/// `None` if another reader has brought the object back, or a shortage calls for a copy.
+fn block_for(
+    held: &Held,
+    bytes: u64,
+    patience: Patience<'_>,
+    calls_for_copy: fn(&Shortage) -> bool,
+) -> Result<Option<Held>> {
     let session = &held.session;
     let is_in_vain = |shortage: &Shortage| {
-        let is_stuck = shortage.disk.is_some_and(|fault| fault != DiskFault::Busy);
-        (is_stuck && shortage.limit != Limit::Headroom) || !session.is_spilled(held.id)
+        (shortage.limit != Limit::Headroom && calls_for_copy(shortage))
+            || !session.is_spilled(held.id)
     };
     match session.recycle_block(bytes)? {
         Some(block) => Ok(Some(block)),
@@ -68,15 +97,14 @@ fn block_for(held: &Held, bytes: u64, patience: Patience<'_>) -> Result<Option<H
     }
 }
 
-/// With both the store and its disk full, an object is read into this process's own memory.
-/// `None` if it has moved meanwhile.
+/// Reads an object into this process's own memory. `None` if it has moved meanwhile.
 fn copy_out(held: &Held, bytes: u64, sum: u64, patience: Patience<'_>) -> Result<Option<Object>> {
     let session = &held.session;
     let mut copy = Vec::<u8>::new();
     let room_bytes = bytes.saturating_add(BLOCK_ALIGNMENT);
     if session.free_bytes()? < room_bytes || copy.try_reserve_exact(room_bytes as usize).is_err() {
         return Err(Error::StoreFull(format!(
-            "cannot read back {}: the store, its disk and this process's memory are all full. \
+            "cannot read back {}: the store and this process's memory are both full. \
              Drop references, or raise a limit.",
             Size(bytes)
         )));

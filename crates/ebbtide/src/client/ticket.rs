@@ -94,7 +94,7 @@ impl Session {
     /// keeper has died meanwhile.
     #[inline]
     pub fn redeem_once(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Object> {
-        match Object::fetch(self.take(ticket.object, Hold::View)?, || patience.for_room()) {
+        match Object::fetch_message(self.take(ticket.object, Hold::View)?, patience) {
             Err(error) if is_passing(&error) => Err(error),
             message => self.accept_once(ticket, message, patience),
         }
