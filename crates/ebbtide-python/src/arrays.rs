@@ -5,7 +5,6 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::OnceLock;
 
-use ebbtide::internal::ArrayHeader;
 use numpy::npyffi::{self, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -103,23 +102,29 @@ pub(crate) fn copy_strided(
     }
 }
 
-/// An array over all of `buffer`, which was checked to have the size that `header` describes.
+#[inline]
+pub(crate) fn dtype_named<'py>(py: Python<'py>, name: &[u8]) -> PyResult<Bound<'py, PyArrayDescr>> {
+    let descriptors = &numpy(py)?.descriptors;
+    match PLAIN_DTYPES.iter().position(|plain| plain.as_bytes() == name) {
+        Some(position) => Ok(descriptors[position].bind(py).clone()),
+        None => PyArrayDescr::new(py, String::from_utf8_lossy(name)),
+    }
+}
+
+/// An array over all of `buffer`, which was checked to have the array's size.
 #[inline]
 pub(crate) fn view<'py>(
-    header: ArrayHeader<'_>,
+    dtype: Bound<'py, PyArrayDescr>,
+    shape: &[u64],
+    fortran_order: bool,
     buffer: Bound<'py, Buffer>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = buffer.py();
-    let descriptors = &numpy(py)?.descriptors;
-    let dtype = match PLAIN_DTYPES.iter().position(|name| name.as_bytes() == header.dtype) {
-        Some(position) => descriptors[position].bind(py).clone(),
-        None => PyArrayDescr::new(py, String::from_utf8_lossy(header.dtype))?,
-    };
-    let order = if header.fortran_order { NPY_ARRAY_F_CONTIGUOUS } else { 0 };
+    let order = if fortran_order { NPY_ARRAY_F_CONTIGUOUS } else { 0 };
     let flags = order | if buffer.get().is_writable() { NPY_ARRAY_WRITEABLE } else { 0 };
     // SAFETY: the buffer has the array's size and becomes its base, so it lives as long.
     unsafe {
-        let array = new_array(dtype, header.shape, buffer.get().as_ptr().cast(), flags)?;
+        let array = new_array(dtype, shape, buffer.get().as_ptr().cast(), flags)?;
         match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), buffer.into_ptr()) {
             0 => Ok(array),
             _ => Err(PyErr::fetch(py)),

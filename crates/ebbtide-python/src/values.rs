@@ -18,6 +18,9 @@ use crate::{allocator, arrays};
 
 const WORD: usize = 8;
 
+/// Filled in place, since moving one that was just written stalls the processor.
+type Shape = smallvec::SmallVec<[u64; 8]>;
+
 /// The functions of `ebbtide._values`.
 pub(crate) struct Packing {
     pub pack: Py<PyAny>,
@@ -41,7 +44,7 @@ pub(crate) fn packing(py: Python<'_>) -> PyResult<&'static Packing> {
 }
 
 /// Keeps the GIL if a block can be recycled.
-#[inline]
+#[inline(always)]
 pub(crate) fn reserve(
     py: Python<'_>,
     session: &Arc<Session>,
@@ -69,14 +72,14 @@ pub(crate) fn with_plain<T>(
     };
     let dtype = arrays::plain_dtype(&array.dtype())?;
     // A copy, because another thread may reshape the array while we wait for room.
-    let shape: smallvec::SmallVec<[u64; 8]> =
-        array.shape().iter().map(|side| *side as u64).collect();
+    let mut shape = Shape::new();
+    array.shape().iter().for_each(|side| shape.push(*side as u64));
     let fortran_order = !array.is_c_contiguous() && array.is_fortran_contiguous();
     let header = ArrayHeader { dtype, shape: &shape, fortran_order };
     Some(store(Contents::Array(header), &Source::of_array(array)))
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn write_plain(
     py: Python<'_>,
     session: &Arc<Session>,
@@ -156,7 +159,7 @@ pub(crate) enum Value<'py> {
     Parts(Vec<Buffer>),
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn read(
     py: Python<'_>,
     object: Object,
@@ -166,13 +169,17 @@ pub(crate) fn read(
     let Layout { contents, data } = object.layout().or_raise()?;
     match contents {
         Contents::Array(header) => {
-            let shape: smallvec::SmallVec<[u64; 8]> = header.shape.into();
-            let dtype: smallvec::SmallVec<[u8; 8]> = header.dtype.into();
-            let header =
-                ArrayHeader { dtype: &dtype, shape: &shape, fortran_order: header.fortran_order };
+            let (dtype, fortran_order) =
+                (arrays::dtype_named(py, header.dtype)?, header.fortran_order);
+            let mut shape = Shape::new();
+            header.shape.iter().for_each(|side| shape.push(*side));
             let buffer = Buffer::of_object(object, access, data);
-            let buffer = if writable { buffer.writable(py)? } else { buffer };
-            arrays::view(header, Bound::new(py, buffer)?).map(Value::Plain)
+            let buffer = if writable {
+                Bound::new(py, buffer.writable(py)?)
+            } else {
+                Bound::new(py, buffer)
+            };
+            arrays::view(dtype, &shape, fortran_order, buffer?).map(Value::Plain)
         }
         Contents::Bytes => Ok(Value::Plain(PyBytes::new(py, &object.bytes()[data]).into_any())),
         Contents::Pickle => {
