@@ -21,6 +21,8 @@ def size_text(nbytes: float) -> str:
 
 
 def time_text(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import MIB, meminfo_bytes
 
@@ -46,11 +47,17 @@ def in_use_bytes() -> int:
     return meminfo_bytes("AnonPages") + meminfo_bytes("Shmem")
 
 
-def once(prefix: list[str], workload: str, environment: dict[str, str]) -> tuple[str, float, float]:
-    """The checksum, batches a second, and the peak of the machine's heap and shared memory."""
+class Run(NamedTuple):
+    checksum: str
+    rate: float
+    # Of the machine's heap and shared memory.
+    peak_mib: float
+
+
+def once(prefix: list[str], workload: str, environment: dict[str, str]) -> Run:
     program, *arguments = workload.split()
     command = [*prefix, sys.executable, str(WORKLOADS / program), *arguments]
-    time.sleep(0.5)
+    time.sleep(0.3)
     baseline = peak = in_use_bytes()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
@@ -60,7 +67,7 @@ def once(prefix: list[str], workload: str, environment: dict[str, str]) -> tuple
             time.sleep(0.02)
         printed = re.search(r"checksum=(\w+) batches/s=([\d.]+)", process.communicate()[0])
     assert printed and process.returncode == 0, f"{workload} failed"
-    return printed[1], float(printed[2]), (peak - baseline) / MIB
+    return Run(printed[1], float(printed[2]), (peak - baseline) / MIB)
 
 
 def loaders() -> None:
@@ -68,22 +75,34 @@ def loaders() -> None:
     print("| Workload | Stock | ebbtide | Times stock | Target | Without the heap ", end="")
     print("| Peak MiB, stock | Peak MiB, ebbtide |")
     print("| --- " * 8 + "|")
-    ways = [([], {}), (EBBTIDE_RUN, {}), (EBBTIDE_RUN, STOCK_HEAP)]
     for workload, target in TARGETS.items():
-        if not re.search(os.environ.get("WORKLOAD", ""), workload):
-            continue
-        rounds = [[once(prefix, workload, env) for prefix, env in ways] for _ in range(ROUNDS)]
-        checksums = {checksum for runs in rounds for checksum, _, _ in runs}
-        assert len(checksums) == 1, f"{workload} gave different results: {checksums}"
-        (stock, stock_peak), (ours, our_peak), (untuned, _) = (
-            [statistics.median(run[field] for run in runs) for field in (1, 2)]
-            for runs in zip(*rounds, strict=True)
-        )
-        speed_mark = "" if ours >= target * stock else " **missed**"
-        memory_mark = "" if our_peak <= 1.25 * stock_peak else " **over 1.25 times**"
-        print(
-            f"| `{workload}` | {stock:,.1f} | {ours:,.1f} | {ours / stock:.2f} "
-            f"| ≥ {target}{speed_mark} | {untuned / stock:.2f} "
-            f"| {stock_peak:.0f} | {our_peak:.0f}{memory_mark} |",
-            flush=True,
-        )
+        if re.search(os.environ.get("WORKLOAD", ""), workload):
+            compare(workload, target)
+
+
+def compare(workload: str, target: float) -> None:
+    # Small items leave the heap alone.
+    ways = [([], {}), (EBBTIDE_RUN, {}), *[(EBBTIDE_RUN, STOCK_HEAP)] * (target > NO_LOSS)]
+    # These runs are the shortest, and so the noisiest.
+    count = 2 * ROUNDS + 1 if re.search("small_items|--kib", workload) else ROUNDS
+    rounds = [[once(prefix, workload, env) for prefix, env in ways] for _ in range(count)]
+    checksums = {run.checksum for runs in rounds for run in runs}
+    assert len(checksums) == 1, f"{workload} gave different results: {checksums}"
+    # Each against the stock run beside it, because the machine's speed drifts.
+    _, gain, *untuned = (
+        statistics.median(runs[way].rate / runs[0].rate for runs in rounds)
+        for way in range(len(ways))
+    )
+    stock, ours = (statistics.median(runs[way].rate for runs in rounds) for way in (0, 1))
+    peaks = [statistics.median(runs[way].peak_mib for runs in rounds) for way in (0, 1)]
+    cells = [
+        f"`{workload}`",
+        f"{stock:,.1f}",
+        f"{ours:,.1f}",
+        f"{gain:.2f}",
+        f"≥ {target}" + ("" if gain >= target else " **missed**"),
+        "".join(f"{ratio:.2f}" for ratio in untuned),
+        f"{peaks[0]:.0f}",
+        f"{peaks[1]:.0f}" + ("" if peaks[1] <= 1.25 * peaks[0] else " **over 1.25 times**"),
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
