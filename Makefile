@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python lint bench kubernetes wheel static dist install clean
+.PHONY: demo test test-rust test-model test-python lint bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -31,6 +31,11 @@ lint: .venv/dev
 
 bench: install static .venv/dev .venv/peers
 	$(BIN)/python benches/run.py $(ONLY)
+
+# Needs an NVIDIA GPU, so it is no part of `test` or `bench`.
+gpu: install .venv/dev
+	$(BIN)/python -m pytest tests/gpu/on_a_gpu.py
+	$(BIN)/python benches/gpu.py
 
 wheel: .venv/tools
 	rm -rf dist

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 RUN_VARIABLE = "EBBTIDE_RUN"
 SUMMARY_VARIABLE = "EBBTIDE_SUMMARY"
+PIN_VARIABLE = "EBBTIDE_PIN"
 
 # A module, and the adapter and function that patch it.
 PATCHES = {

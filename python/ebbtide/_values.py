@@ -10,6 +10,7 @@ import io
 import math
 import operator
 import pickle
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ebbtide import _leaves, _tensors
@@ -86,11 +87,15 @@ def _describe(manifest: _leaves.Manifest, blob_count: int) -> bytes:
     return pickle.dumps((manifest, blob_count), _PROTOCOL)
 
 
-def unpack(parts: list[Buffer], writable: bool) -> Any:
+def unpack(
+    parts: list[Buffer], writable: bool, expose: Callable[[Buffer, bool], Buffer] | None = None
+) -> Any:
     stream, description, *rest = parts
     manifest, blob_count = pickle.loads(description)
 
     def blob(number: int, must_be_writable: bool) -> Buffer:
+        if expose is not None:
+            return expose(rest[number], writable or must_be_writable)
         return rest[number].writable() if writable or must_be_writable else rest[number]
 
     buffers = [blob(number, False) for number in range(blob_count, len(rest))]

@@ -31,6 +31,9 @@ pub(crate) enum Command {
         /// End with what was carried, the peak memory, and any fallback
         #[arg(long)]
         summary: bool,
+        /// Pin a loader's batches for CUDA in place, with no copy (unverified on a GPU)
+        #[arg(long)]
+        pin: bool,
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,

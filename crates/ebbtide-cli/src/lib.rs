@@ -78,8 +78,8 @@ pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launche
 
 fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
     match command {
-        Command::Run { settings, http, summary, command } => {
-            run::run(&settings, http, summary, &command, launcher)
+        Command::Run { settings, http, summary, pin, command } => {
+            run::run(&settings, http, summary, pin, &command, launcher)
         }
         Command::Serve(options) => serve::serve(&options),
         Command::Stats { target, json } => report::stats(&target, json),

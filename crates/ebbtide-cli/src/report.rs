@@ -33,6 +33,7 @@ pub(crate) fn stats(target: &Target, json: bool) -> Result<(), Failure> {
         ("  bookkeeping", stats.bookkeeping_bytes, "the shared table"),
         ("  returning", stats.returning_bytes, "on its way back to the kernel"),
         ("spilled", stats.spilled_bytes, "objects that are on disk"),
+        ("pinned", stats.pinned_bytes, "live or warm, and registered with a GPU"),
         ("peak", stats.peak_bytes, "the most that its objects have taken"),
     ] {
         writeln!(out, "{label:<14}{:>11}  {meaning}", Size(bytes))?;

@@ -17,15 +17,24 @@ use crate::dashboard::{self, Endpoint};
 use crate::summary::{SUMMARY_VARIABLE, Summary};
 use crate::{Failure, watcher};
 
+const PIN_VARIABLE: &str = "EBBTIDE_PIN";
+const PIN_LIMIT_VARIABLE: &str = "EBBTIDE_PIN_LIMIT";
+
 pub(crate) fn run(
     settings: &Settings,
     http: Option<Endpoint>,
     wants_summary: bool,
+    wants_pinning: bool,
     command: &[OsString],
     launcher: &Launcher,
 ) -> Result<(), Failure> {
     let (program, arguments) =
         command.split_first().ok_or(Failure::BadInput("no command given".into()))?;
+    let pin_limit = std::env::var_os(PIN_LIMIT_VARIABLE).filter(|text| !text.is_empty());
+    if let Some(text) = pin_limit.filter(|_| wants_pinning) {
+        let limit = text.to_string_lossy().parse::<ebbtide::Size>();
+        limit.map_err(|error| Failure::BadInput(format!("{PIN_LIMIT_VARIABLE}: {error}")))?;
+    }
     let job = Job::new(settings.config())?;
     let own_store = match Job::chosen_address() {
         Some(address) if settings.are_given() => {
@@ -49,6 +58,11 @@ pub(crate) fn run(
         command.env(SUMMARY_VARIABLE, std::process::id().to_string());
     } else {
         command.env_remove(SUMMARY_VARIABLE);
+    }
+    if wants_pinning {
+        command.env(PIN_VARIABLE, "1");
+    } else {
+        command.env_remove(PIN_VARIABLE);
     }
     let source = command.exec();
     report_attachment(watcher.as_bytes());

@@ -41,7 +41,7 @@ enum Owner {
         whole: Py<Buffer>,
     },
     Writable {
-        _writable: Writable,
+        writable: Writable,
         /// The object, unless it is written in place.
         copy_of: Option<Object>,
     },
@@ -83,6 +83,11 @@ impl Buffer {
     pub(crate) fn of_draft(draft: RawDraft) -> Self {
         let bytes = draft.data_ptr();
         Self::new(Owner::Draft(Mutex::new(draft)), bytes, true)
+    }
+
+    /// Memory that stays valid, and writable if so flagged, while `owner` lives.
+    pub(crate) fn kept_by(owner: Py<PyAny>, address: usize, len: usize, is_writable: bool) -> Self {
+        Self { owner: Owner::Foreign { _owner: owner }, address, len, is_writable }
     }
 
     /// `range` is relative to `whole`.
@@ -130,6 +135,17 @@ impl Buffer {
         Some(draft.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// The object whose own pages this shows, and where in it this starts.
+    pub(crate) fn place_in_store(&self) -> Option<(&Object, usize)> {
+        let whole = if let Owner::Part { whole } = &self.owner { whole.get() } else { self };
+        let (object, start) = match &whole.owner {
+            Owner::Object { object, .. } => (object, object.bytes().as_ptr().addr()),
+            Owner::Writable { writable, .. } => (writable.in_place()?, whole.address),
+            _ => return None,
+        };
+        Some((object, self.address - start))
+    }
+
     /// The same bytes in a writable mapping, unless a copy is better or the only way.
     fn mapped_writable(&self, py: Python<'_>) -> Option<PyResult<Self>> {
         let whole = if let Owner::Part { whole } = &self.owner { whole.get() } else { self };
@@ -145,7 +161,7 @@ impl Buffer {
             let buffer = writable.map(|writable| {
                 let bytes = writable.as_ptr();
                 let copy_of = matches!(access, Access::Shared).then(|| object.clone());
-                Self::new(Owner::Writable { _writable: writable, copy_of }, bytes, true)
+                Self::new(Owner::Writable { writable, copy_of }, bytes, true)
             });
             let _ = twin.set(buffer.and_then(|buffer| Py::new(py, buffer).ok()));
         }
@@ -160,7 +176,7 @@ impl Buffer {
     #[staticmethod]
     fn foreign(address: usize, len: usize, owner: Py<PyAny>) -> Self {
         let address = if len == 0 { ALIGNMENT } else { address };
-        Self { owner: Owner::Foreign { _owner: owner }, address, len, is_writable: false }
+        Self::kept_by(owner, address, len, false)
     }
 
     /// A writable copy on the heap.

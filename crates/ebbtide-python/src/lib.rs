@@ -12,6 +12,7 @@ mod items;
 mod k8s;
 mod making;
 mod origin;
+mod pins;
 mod refs;
 mod scope;
 mod sessions;
@@ -52,6 +53,7 @@ mod _native {
         items::Items,
         k8s::plan_shm,
         main,
+        pins::{Pin, Pinnable, parse_size},
         refs::{Ref, load_ref, redeem_ref},
         scope::{Scope, receive, receive_plain},
         sessions::{connect, derive_job, is_job, rejoin},

@@ -120,12 +120,15 @@ impl Store {
     /// With `writable`, they may be written, and nobody else sees that. A name is awaited for
     /// `timeout` seconds (None: for ever), and then raises KeyError. An object on disk waits as
     /// long for room in memory, or 10 s if `timeout` is 0.
-    #[pyo3(signature = (key, /, *, writable=false, timeout=Some(0.0)))]
-    #[pyo3(text_signature = "(self, key, /, *, writable=False, timeout=0.0)")]
+    ///
+    /// With `pinned`, large arrays and tensors are in pinned memory if the program uses CUDA.
+    #[pyo3(signature = (key, /, *, writable=false, pinned=false, timeout=Some(0.0)))]
+    #[pyo3(text_signature = "(self, key, /, *, writable=False, pinned=False, timeout=0.0)")]
     fn get<'py>(
         &self,
         key: &Bound<'py, PyAny>,
         writable: bool,
+        pinned: bool,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, session) = (key.py(), self.session()?);
@@ -153,6 +156,9 @@ impl Store {
                 key.get_type().name()?
             )));
         };
+        if pinned {
+            return crate::pins::read(py, object?, writable);
+        }
         match values::read(py, object?, Access::Shared, writable)? {
             Value::Plain(value) => Ok(value),
             Value::Parts(parts) => values::packing(py)?.unpack.bind(py).call1((parts, writable)),
@@ -185,7 +191,7 @@ impl Store {
             made.held().cloned()
         };
         let object = making::find_or_make(py, &session, name, duration("timeout", timeout)?, make)?;
-        self.get(Bound::new(py, Ref::from(object))?.as_any(), writable, Some(0.0))
+        self.get(Bound::new(py, Ref::from(object))?.as_any(), writable, false, Some(0.0))
     }
 
     /// Some of an object's bytes, as `Buffer.origin` described them.

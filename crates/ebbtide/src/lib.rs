@@ -51,7 +51,7 @@ pub use {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        Awaited, JOB_VARIABLE, Job, Launcher, Message, Object, RUN_VARIABLE, RawDraft,
+        Awaited, JOB_VARIABLE, Job, Launcher, Message, Object, Pin, RUN_VARIABLE, RawDraft,
         SOCKET_VARIABLE, Scope, Session, Ticket, Writable, observe, observe_inventory,
         observe_stats, report_attachment,
     };

@@ -1,9 +1,11 @@
 """torch's `DataLoader`: batches are collated in the store, and sent as tickets."""
 
 import functools
+import os
 import sys
 from typing import Any
 
+from _ebbtide_hooks import PIN_VARIABLE
 from ebbtide import _tensors
 from ebbtide._transport import LARGE_BYTES
 from ebbtide.adapters import _lanes, _shared_storage, find
@@ -17,6 +19,10 @@ def patch_torch() -> None:
     if collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn:
         collate.default_collate_fn_map[torch.Tensor] = collate_tensors
     _shared_storage.patch(torch.UntypedStorage)
+    if os.environ.get(PIN_VARIABLE):
+        from ebbtide.cuda import loader
+
+        loader.patch()
 
 
 def patch_torchdata() -> None:

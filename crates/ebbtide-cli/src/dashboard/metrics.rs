@@ -8,12 +8,13 @@ use crate::text::unicode;
 
 type Figure = fn(&Stats) -> u64;
 
-const STORE_METRICS: [(&str, &str, Figure); 10] = [
+const STORE_METRICS: [(&str, &str, Figure); 11] = [
     ("limit_bytes", "The most that the tenant may hold.", |stats| stats.limit_bytes),
     ("backed_bytes", "What the kernel has given it.", |stats| stats.backed_bytes),
     ("live_bytes", "Objects that something holds.", |stats| stats.live_bytes),
     ("warm_bytes", "Free, and kept for reuse.", |stats| stats.warm_bytes),
     ("spilled_bytes", "Objects on disk.", |stats| stats.spilled_bytes),
+    ("pinned_bytes", "Blocks that are registered with a GPU.", |stats| stats.pinned_bytes),
     ("objects", "Objects that something holds.", |stats| stats.objects),
     ("names", "Names of objects.", |stats| stats.names),
     ("members", "Connected processes.", |stats| stats.members),

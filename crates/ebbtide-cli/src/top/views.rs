@@ -50,12 +50,21 @@ fn stores(survey: &Survey) -> Vec<String> {
     let row = |(tenant, store, stats): (String, &SeenStore, &Stats)| {
         let [live, warm, backed, limit] =
             [stats.live_bytes, stats.warm_bytes, stats.backed_bytes, stats.limit_bytes].map(size);
-        [tenant, live, warm, backed, limit, stats.objects.to_string(), shown(&store.socket)]
+        [
+            tenant,
+            live,
+            warm,
+            backed,
+            limit,
+            stats.objects.to_string(),
+            size(stats.pinned_bytes),
+            shown(&store.socket),
+        ]
     };
-    let heading = ["TENANT", "LIVE", "WARM", "BACKED", "LIMIT", "OBJECTS", "STORE"];
+    let heading = ["TENANT", "LIVE", "WARM", "BACKED", "LIMIT", "OBJECTS", "PINNED", "STORE"];
     let rows: Vec<_> = answering(survey).map(row).collect();
     let mut lines =
-        if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 5, rows) };
+        if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 6, rows) };
     // A store of another user, whose keeper is not even in sight, is none of this one's business.
     for store in survey.stores.iter().filter(|store| store.keeper_pid.is_some()) {
         lines.extend(

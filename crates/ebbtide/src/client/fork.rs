@@ -105,6 +105,7 @@ impl Handover {
         };
         let table = session.table();
         local.make_private(&session, Role::Owned);
+        local.pinning.prepare_fork();
         let enrol = |_| Member::enrol(table, files?.table.get().context("use the table")?);
         let child = local.member_id().and_then(enrol).ok();
         match &child {
@@ -136,6 +137,7 @@ impl Handover {
         // The parent's page is either not mapped here, or is what covers us.
         std::mem::forget(parent);
         local.make_private(&self.session, Role::Draft);
+        local.inherit_pins();
         local.holdings.for_each(|_, _, holding| holding.recyclable_bytes = 0);
         local.pool = Pool::default();
         local.links.clear();

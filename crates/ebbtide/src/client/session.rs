@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::allocate::Gauged;
 use super::holdings::Holdings;
 use super::link::{Files, Link};
+use super::pin::Pinning;
 use super::pool::Pool;
 use super::requests::free_member_records;
 use super::writable::Exposures;
@@ -45,6 +46,7 @@ pub(super) struct Local {
     pub holdings: Holdings,
     pub pool: Pool,
     pub exposures: Exposures,
+    pub pinning: Pinning,
     /// Idle connections. Each waiting thread has one of its own.
     pub links: Vec<Link>,
     pub files: Arc<Files>,
@@ -158,6 +160,7 @@ impl Session {
             holdings: Holdings::default(),
             pool: Pool::default(),
             exposures: Exposures::default(),
+            pinning: Pinning::default(),
             links,
             files: files.into(),
             gauged: None,

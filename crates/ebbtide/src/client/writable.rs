@@ -154,7 +154,7 @@ enum Backing {
 /// A whole object that may be written, without anyone else seeing the writes.
 #[derive(Debug)]
 pub struct Writable {
-    _backing: Backing,
+    backing: Backing,
     /// A private mapping is no snapshot: its untouched pages would show the block's next use.
     object: Object,
     start: usize,
@@ -189,7 +189,15 @@ impl Writable {
 
     fn new(backing: Backing, object: &Object, start: *mut u8, count: WritableCount) -> Self {
         let start = start.expose_provenance();
-        Self { _backing: backing, object: object.clone(), start, _count: count }
+        Self { backing, object: object.clone(), start, _count: count }
+    }
+
+    /// The object, if this is its only receiver and every write so far has reached its pages.
+    pub fn in_place(&self) -> Option<&Object> {
+        let is_owned = matches!(self.backing, Backing::Owned { .. });
+        let is_shared =
+            || self.object.session().lock().exposures.is_shared(self.object.extent.start);
+        (is_owned && is_shared()).then_some(&self.object)
     }
 
     /// Valid for as long as `self` lives.

@@ -85,6 +85,22 @@ pub(crate) enum Request {
     /// Frees the records of dead members now.
     Probe,
     Trim,
+    /// Keeps the pages of an object's block where they are, until `Unpin` or the member's death.
+    Pin {
+        object: ObjectId,
+        pinner: Pinner,
+    },
+    Unpin {
+        slot: u32,
+        pinner: Pinner,
+    },
+}
+
+/// Whose pin it is. A member may register a block once for reading and once for writing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Pinner {
+    pub member: u16,
+    pub is_writable: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -136,6 +152,8 @@ pub(crate) enum Reply {
     Stats(Stats),
     Holders(Vec<Holder>),
     Inventory(InventoryPage),
+    /// The whole block, unless it cannot be pinned.
+    Pinned(Option<Range<u64>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -271,6 +289,8 @@ pub struct Stats {
     pub returning_bytes: u64,
     /// Objects that are on disk and not in memory.
     pub spilled_bytes: u64,
+    /// Blocks, live or warm, that are registered with a GPU.
+    pub pinned_bytes: u64,
     /// The most that the arena has held.
     pub peak_bytes: u64,
     pub objects: u64,

@@ -12,6 +12,7 @@ mod disk;
 mod ledger;
 mod names;
 mod origins;
+mod pins;
 mod reclaim;
 mod report;
 mod restoring;
@@ -36,6 +37,7 @@ pub(crate) use disk::{Transfer, Transferred};
 use ledger::Ledger;
 use names::Names;
 use origins::Origins;
+use pins::Pins;
 use reclaim::{Agenda, LEAVE_IDLE_MS};
 use returning::Audit;
 pub(crate) use returning::Punch;
@@ -62,7 +64,6 @@ const URGENT_PROBE_MS: Millis = 10;
 const LONGEST_PROBE_MS: Millis = 700;
 /// Children can be forked, and die, faster than routine probes would free their records.
 const NEWCOMERS_PER_PROBE: usize = 64;
-const TRIM_REPEATS: u8 = 2;
 
 /// All that the keeper needs from the kernel.
 pub(crate) trait Host {
@@ -102,6 +103,7 @@ pub(crate) struct Keeper<'t, H> {
     custody: Custody,
     names: Names,
     origins: Origins,
+    pins: Pins,
     idle: Agenda,
     oversized: Agenda,
     /// Pages that a block's writer is backing beyond the block, by slot.
@@ -148,6 +150,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             custody: Custody::default(),
             names: Names::default(),
             origins: Origins::default(),
+            pins: Pins::new(),
             idle: Agenda::new(),
             oversized: Agenda::new(),
             margins: BTreeMap::new(),
@@ -194,11 +197,12 @@ impl<'t, H: Host> Keeper<'t, H> {
                 return Ok(self.wait(client, Awaited::Name(name), wait_ms));
             }
             Request::Trim => {
-                self.trim();
-                self.flush_punches();
-                let trim = Awaited::Trim { punches: self.punches_started, repeats: TRIM_REPEATS };
-                return Ok(self.wait(client, trim, 0));
+                let trim = self.start_trim();
+                let awaited = if self.is_recalling() { Awaited::Recalls } else { trim };
+                return Ok(self.wait(client, awaited, u16::MAX));
             }
+            Request::Pin { object, pinner } => Reply::Pinned(self.pin(object, pinner)),
+            Request::Unpin { slot, pinner } => Reply::Done(self.unpin(slot, pinner)),
             Request::OpenScope { member } => Reply::Object(Some(
                 self.open_scope(MemberId::new(member).unwrap_or(MemberId::KEEPER))?,
             )),

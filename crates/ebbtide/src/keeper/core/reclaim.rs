@@ -80,6 +80,9 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     /// Takes back the blocks that have been idle for `idle_ms`.
     pub(super) fn take_idle(&mut self, idle_ms: Millis) {
+        if idle_ms == 0 {
+            self.recall_idle_pins();
+        }
         let mut freed = Freed::default();
         let mut unclaimed = Vec::new();
         while let Some((since, id)) = pop_due(&mut self.idle, self.now, idle_ms) {
@@ -102,6 +105,13 @@ impl<'t, H: Host> Keeper<'t, H> {
     fn take_back(&mut self, id: ObjectId, used_at: Millis, freed: &mut Freed) {
         let Some(slot) = self.granted_slot(id.slot()) else { return };
         let state = slot.state();
+        if self.is_pinned(id.slot()) {
+            // Short of a need for room, it stays for as long as its producer could use it.
+            if state.is_adopted() || self.ledger.get(id.slot()).is_some_and(|b| b.orphaned) {
+                self.recall(id.slot());
+            }
+            return;
+        }
         let is_due = state.generation() == id.generation() && !self.is_in_transfer(id.slot());
         if !is_due || !slot.vacate(state) {
             if let Some(block) = self.ledger.get_mut(id.slot()) {
@@ -149,7 +159,8 @@ impl<'t, H: Host> Keeper<'t, H> {
         let block = self.ledger.get(index).filter(|block| block.bytes > PAGED_FROM_BYTES)?;
         let used_bytes = slot.len().clamp(1, block.bytes).next_multiple_of(self.space.page_bytes());
         let slack = block.offset + used_bytes..block.range().end;
-        (state.phase() == Phase::Sealed && !slack.is_empty()).then_some(slack)
+        (state.phase() == Phase::Sealed && !slack.is_empty() && !self.is_pinned(index))
+            .then_some(slack)
     }
 
     /// Shrinks the recycled blocks that have had a smaller object in them for `age_ms`.
@@ -193,6 +204,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             // Any slot, because one may have died between a release and reporting it.
             self.table.mark_dirty(index);
         }
+        self.discard_pins(&dead);
         dead.into_iter().for_each(|member| self.table.dismiss(member));
     }
 }

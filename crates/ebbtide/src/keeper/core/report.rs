@@ -59,6 +59,7 @@ impl<H: Host> Keeper<'_, H> {
             bookkeeping_bytes: table_bytes,
             returning_bytes: arena_bytes.saturating_sub(kept_bytes),
             spilled_bytes,
+            pinned_bytes: self.pinned_bytes(),
             peak_bytes: self.peak_bytes,
             objects,
             names: self.names.len() as u64,

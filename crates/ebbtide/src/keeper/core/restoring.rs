@@ -15,6 +15,11 @@ const MAX_PEEKS: usize = 64;
 impl<H: Host> Keeper<'_, H> {
     /// `None` while the object is being read. `Done(false)` means that the sender is to ask again.
     pub(super) fn restore(&mut self, object: ObjectId, into: Option<ObjectId>) -> Option<Reply> {
+        // A pinned block must stay with its slot. Once recalled, it is not offered again.
+        if let Some(draft) = into.filter(|draft| self.is_pinned(draft.slot())) {
+            self.recall(draft.slot());
+            return Some(Reply::Done(false));
+        }
         let index = object.slot();
         let slot =
             self.granted_slot(index).filter(|slot| slot.state().is_sealed(object.generation()));

@@ -42,7 +42,7 @@ impl<H: Host> Keeper<'_, H> {
 
     /// Keeps no more warm than is still free, so that it shrinks ahead of a growing heap.
     pub(super) fn yield_to_pressure(&mut self) {
-        if self.space.aging_bytes() == 0 && self.idle.is_empty() {
+        if self.space.aging_bytes() == 0 && self.idle.is_empty() && self.pins.is_empty() {
             return;
         }
         let free_bytes = self.host.headroom_bytes().saturating_add(self.space.returning_bytes());

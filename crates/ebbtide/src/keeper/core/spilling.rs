@@ -113,7 +113,9 @@ impl<'t, H: Host> Keeper<'t, H> {
         let len = slot.len().min(block.bytes);
         let is_paged = (block.offset | block.bytes).is_multiple_of(page_bytes);
         let bytes = if is_paged { len.next_multiple_of(page_bytes) } else { block.bytes };
-        let is_ready = slot.state().phase() == Phase::Sealed && !self.is_in_transfer(index);
+        let is_ready = slot.state().phase() == Phase::Sealed
+            && !self.is_in_transfer(index)
+            && !self.is_pinned(index);
         (is_ready && len >= page_bytes && (is_paged || bytes <= PAGED_FROM_BYTES)).then_some(bytes)
     }
 

@@ -5,6 +5,7 @@ mod custody;
 mod hostile;
 mod model;
 mod origins;
+mod pins;
 mod report;
 mod retention;
 mod sim;

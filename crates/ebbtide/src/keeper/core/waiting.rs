@@ -9,6 +9,7 @@ use crate::table::{MemberId, ObjectId};
 const WAITING_TICK_MS: Millis = 1;
 /// Members ask again, with their headroom read afresh, if they want to wait longer.
 const LONGEST_WAIT_MS: Millis = 1_000;
+const TRIM_REPEATS: u8 = 2;
 
 #[derive(Debug)]
 pub(super) enum Awaited {
@@ -23,6 +24,8 @@ pub(super) enum Awaited {
         punches: u64,
         repeats: u8,
     },
+    /// The return of pinned blocks, which a trim then follows.
+    Recalls,
     Restore(ObjectId),
     Peek(u64),
 }
@@ -38,7 +41,7 @@ impl Waiter {
     pub(super) fn next_look(&self, ticked_at: Millis) -> Millis {
         match self.awaited {
             // Releases make no system call, so nothing but looking will show them.
-            Awaited::Room { .. } => ticked_at + WAITING_TICK_MS,
+            Awaited::Room { .. } | Awaited::Recalls => ticked_at + WAITING_TICK_MS,
             Awaited::Name(_) | Awaited::Restore(_) => self.deadline,
             Awaited::Trim { .. } | Awaited::Peek(_) => Millis::MAX,
         }
@@ -91,11 +94,22 @@ impl<H: Host> Keeper<'_, H> {
                 }
                 has_ended(self, *punches).then_some(Reply::Done(true))
             }
+            Awaited::Recalls if self.is_recalling() && !is_due => None,
+            Awaited::Recalls => {
+                waiter.awaited = self.start_trim();
+                self.try_to_serve(waiter)
+            }
             Awaited::Restore(object) => {
                 self.restore(*object, None).or(is_due.then_some(Reply::Done(false)))
             }
             Awaited::Peek(_) => None,
         }
+    }
+
+    pub(super) fn start_trim(&mut self) -> Awaited {
+        self.trim();
+        self.flush_punches();
+        Awaited::Trim { punches: self.punches_started, repeats: TRIM_REPEATS }
     }
 
     fn share(&self) -> Option<&Share> {
@@ -131,7 +145,7 @@ impl<H: Host> Keeper<'_, H> {
         }
         // Room that is already on its way is worth waiting for, even with no timeout.
         let is_punching = self.punches_running > 0 || !self.to_punch.is_empty();
-        let is_coming = is_punching || awaits_lenders || self.is_spilling();
+        let is_coming = is_punching || awaits_lenders || self.is_spilling() || self.is_recalling();
         let gives_up = deadline + if is_coming { LONGEST_WAIT_MS } else { 0 } <= self.now;
         gives_up.then(|| Reply::Short(Shortage { disk: self.disk_fault(), ..shortage }))
     }

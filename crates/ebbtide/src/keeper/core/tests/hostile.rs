@@ -7,7 +7,7 @@ use rangemap::RangeSet;
 use super::sim::{ARENA_BYTES, PAGE, SLOTS, Sim, blank_table};
 use crate::keeper::Config;
 use crate::keeper::core::Millis;
-use crate::protocol::{Allocation, Payer, Reply, Request, Room};
+use crate::protocol::{Allocation, Payer, Pinner, Reply, Request, Room};
 use crate::sys::process::ProcessId;
 use crate::table::{MAX_GENERATION, ObjectId, Shared, Table};
 use crate::units::MIB;
@@ -72,6 +72,9 @@ fn allocation() -> impl Strategy<Value = Allocation> {
 fn request() -> impl Strategy<Value = Request> {
     use Request::*;
     let name = || select(vec![String::new(), "a".into(), "é".into(), "x".repeat(2000)]);
+    let pinner = || {
+        (0..3u16, any::<bool>()).prop_map(|(member, is_writable)| Pinner { member, is_writable })
+    };
     let root = |pid| ProcessId { pid, start_ticks: 0, realm: 0 };
     prop_oneof![
         4 => allocation().prop_map(Allocate),
@@ -86,6 +89,8 @@ fn request() -> impl Strategy<Value = Request> {
         1 => (name(), any::<u16>()).prop_map(|(name, wait_ms)| Lookup { name, wait_ms }),
         2 => (id(), prop::option::of(id())).prop_map(|(object, into)| Restore { object, into }),
         1 => (id(), number()).prop_map(|(object, at)| ReadSpilled { object, at }),
+        2 => (id(), pinner()).prop_map(|(object, pinner)| Pin { object, pinner }),
+        1 => (id(), pinner()).prop_map(|(id, pinner)| Unpin { slot: id.slot(), pinner }),
         1 => name().prop_map(|name| Delete { name }),
         1 => name().prop_map(|after| List { after }),
         1 => (number(), any::<u16>())

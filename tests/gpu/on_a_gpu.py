@@ -1,0 +1,57 @@
+"""The checks that need a real GPU. `make gpu` runs them, and `make test` does not collect them."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import EBBTIDE, python, run
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu():
+    has_gpu = python("import torch; assert torch.cuda.is_available()", check=False).returncode == 0
+    if not has_gpu:
+        pytest.fail("needs an NVIDIA GPU, and a torch that can use it")
+
+
+def stress(*options):
+    program = Path(__file__).with_name("stress.py")
+    result = run([EBBTIDE, "run", "--pin", "--", sys.executable, program, *options], timeout=800)
+    return json.loads(result.stdout)
+
+
+def test_every_checksum_on_the_device_is_right():
+    report = stress()
+    assert report["in_place"] == report["sent"] > 5000
+    assert (report["faults"], report["pinned"]) == ([], 0)
+
+
+def test_some_are_wrong_without_fences():
+    assert stress("--without", "fences", "--epochs", "3")["faults"]
+
+
+def test_get_is_pinned_and_a_graph_can_be_captured_meanwhile():
+    python(
+        """
+        import time, warnings, ebbtide, numpy, torch
+
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        total = torch.zeros((), device="cuda")
+        store = ebbtide.connect()
+        ref = store.put([numpy.ones(1 << 20, "f4"), torch.ones(1 << 20)])
+        array, tensor = store.get(ref, pinned=True)
+        for part in [torch.from_numpy(array), tensor]:
+            assert part.is_pinned()
+            total += part.to("cuda", non_blocking=True).sum()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            del array, tensor, part
+            time.sleep(0.2)
+            total += 1
+        graph.replay()
+        assert total.item() == (2 << 20) + 1
+        """
+    )

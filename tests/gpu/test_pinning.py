@@ -1,0 +1,284 @@
+"""The rules of pinning, against the stand-in driver. Each test has a process of its own."""
+
+import contextlib
+import os
+import re
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import ebbtide
+import guards
+import stand_in
+from actors import Actor
+from ebbtide.cuda import pinner
+from planting import dashboard_of, fetch, in_a_box
+from support import (
+    ALLOWANCE_BYTES,
+    EBBTIDE,
+    MIB,
+    PATIENCE,
+    eventually,
+    keeper_of,
+    kernel_bytes,
+    kill_keeper,
+    run,
+    started,
+)
+
+BYTES = 16 * MIB
+
+
+@pytest.fixture
+def with_gpu(store, fork):
+    """Runs a function of a stand-in GPU, and returns what it returns."""
+    return lambda function: fork(lambda: function(stand_in.Gpu())).finish()
+
+
+def filled(value, nbytes=BYTES):
+    return np.full(nbytes, value, np.uint8)
+
+
+def pinned(store, value, **options):
+    """A view, which is all that holds its object."""
+    return store.get(store.put(filled(value)), pinned=True, **options)
+
+
+def send(gpu, array, **options):
+    assert gpu.pages_at(array.ctypes.data)
+    gpu.copy(array.ctypes.data, array.nbytes, **options)
+
+
+def await_no_objects(store):
+    assert eventually(lambda: store.stats()["objects"] == 0, PATIENCE)
+
+
+@contextlib.contextmanager
+def one_warning(text):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert [text in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_block_is_registered_once_and_shows_each_object_in_place(store, with_gpu):
+    def scenario(gpu):
+        for value in range(20):
+            view = pinned(store, value)
+            assert (view == value).all() and not view.flags.writeable
+            send(gpu, view)
+            del view
+            await_no_objects(store)
+        assert BYTES <= store.stats()["pinned_bytes"] < BYTES + MIB
+        assert kernel_bytes(keeper_of(store)) < BYTES + ALLOWANCE_BYTES
+        return gpu.calls["cuMemHostRegister_v2"], gpu.synchronize()
+
+    assert with_gpu(scenario) == (1, set())
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_block_is_unregistered_before_it_is_punched(store, with_gpu, is_guarded):
+    def scenario(gpu):
+        if not is_guarded:
+            guards.without_pins()
+        send(gpu, pinned(store, 1))
+        await_no_objects(store)
+        store.trim()
+        assert kernel_bytes(keeper_of(store)) < ALLOWANCE_BYTES or not is_guarded
+        gpu.synchronize()
+        send(gpu, pinned(store, 2))
+        return gpu.synchronize()
+
+    faults = with_gpu(scenario)
+    assert faults == set() if is_guarded else "punched while registered" in faults
+
+
+@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_block_is_not_reused_until_its_copy_has_ended(store, with_gpu, is_guarded, device):
+    def scenario(gpu):
+        if not is_guarded:
+            guards.without_fences()
+        # The drop returns although the copy never ends, on a device that may be new to us.
+        send(gpu, pinned(store, 1), seconds=1e6, device=device)
+        if is_guarded:
+            assert eventually(lambda: gpu.calls["cuEventQuery"] > 5, PATIENCE)
+            store.trim()
+        else:
+            await_no_objects(store)
+        store.put(filled(2))
+        faults = gpu.synchronize()
+        await_no_objects(store)
+        return faults
+
+    assert with_gpu(scenario) == (set() if is_guarded else {"reused during a copy"})
+
+
+def test_a_fork_leaves_the_pages_of_a_pinned_view_alone(store, with_gpu):
+    def scenario(gpu):
+        view, shared = pinned(store, 1, writable=True), pinned(store, 5)
+
+        def child():
+            view[:MIB] = 9
+            yield
+            yield set(view[:MIB]), set(view[-MIB:]), set(shared[:MIB]), int(pinned(store, 7)[0])
+
+        actor = Actor(child)
+        actor.step()
+        assert (view == 1).all()
+        view[MIB : 2 * MIB] = 2
+        send(gpu, view)
+        faults = gpu.synchronize()
+        view = shared = None
+        assert eventually(lambda: not pinner.of_this_process()._leases, PATIENCE)
+        store.trim()
+        store.put(filled(3))
+        assert actor.step() == ({9}, {1}, {5}, 7)
+        actor.kill()
+        return faults
+
+    assert with_gpu(scenario) == set()
+
+
+def test_registering_an_ordinary_received_view_would_not_survive_a_fork(store, with_gpu):
+    def scenario(gpu):
+        queue = ebbtide.Queue(store=store)
+        queue.put(filled(1))
+        view = queue.get()
+        start = view.ctypes.data - view.ctypes.data % stand_in.PAGE
+        gpu.registered[start] = stand_in.Pages(start, BYTES + stand_in.PAGE)
+        assert not gpu.synchronize()
+        Actor(lambda: None).finish()
+        view[:] = 2
+        gpu.copy(view.ctypes.data, MIB)
+        return gpu.synchronize()
+
+    assert with_gpu(scenario) == {"copy-on-write while registered", "read an old page"}
+
+
+def test_writers_get_pinned_copies_and_small_values_are_as_usual(store, with_gpu):
+    def scenario(gpu):
+        columns = np.asfortranarray(np.arange(MIB).reshape(1024, 1024))
+        ref = store.put({"columns": columns, "text": "a"})
+        reader, writer = (store.get(ref, pinned=True, writable=w)["columns"] for w in (False, True))
+        writer += 1
+        send(gpu, reader)
+        send(gpu, writer)
+        assert (reader == columns).all() and (writer == columns + 1).all()
+        assert (store.get(store.put(columns), pinned=True) == columns).all()
+        assert store.get(store.put(b"x" * MIB), pinned=True) == b"x" * MIB
+        small = store.get(store.put(filled(4, 100)), pinned=True, writable=True)
+        assert small.flags.writeable and small.sum() == 400 and not gpu.pages_at(small.ctypes.data)
+        return gpu.synchronize()
+
+    assert with_gpu(scenario) == set()
+
+
+def test_memory_and_the_thread_go_when_the_program_is_idle(store, with_gpu):
+    def scenario(gpu):
+        send(gpu, pinned(store, 1))
+        assert eventually(lambda: kernel_bytes(keeper_of(store)) < ALLOWANCE_BYTES, 5)
+        return gpu.registered, threading.active_count(), gpu.synchronize()
+
+    assert with_gpu(scenario) == ({}, 1, set())
+
+
+def test_a_stopped_process_keeps_its_pins_and_a_killed_one_does_not(store, fork):
+    def pin_one():
+        stand_in.Gpu()
+        pinned(store, 1)
+        await_no_objects(store)
+        yield
+
+    actor = fork(pin_one)
+    actor.step()
+    actor.stop()
+    store.trim()
+    assert kernel_bytes(keeper_of(store)) >= store.stats()["pinned_bytes"] >= BYTES
+    actor.kill()
+    store.trim()
+    assert store.stats()["pinned_bytes"] == 0 and kernel_bytes(keeper_of(store)) < ALLOWANCE_BYTES
+
+
+def test_beyond_the_limit_views_are_ordinary(store, with_gpu):
+    def scenario(gpu):
+        os.environ["EBBTIDE_PIN_LIMIT"] = "40MiB"
+        with one_warning("limit of 40 MiB"):
+            views = [pinned(store, value) for value in range(4)]
+        assert [view[-1] for view in views] == [0, 1, 2, 3]
+        assert store.stats()["pinned_bytes"] <= 40 * MIB
+        return [gpu.pages_at(view.ctypes.data) is not None for view in views]
+
+    assert with_gpu(scenario) == [True, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["cuMemHostRegister_v2", "cuCtxRecordEvent"])
+def test_a_driver_that_refuses_or_is_too_old_gives_one_warning(store, with_gpu, name):
+    def scenario(gpu):
+        if name == "cuCtxRecordEvent":
+            delattr(gpu.library, name)
+        gpu.failing[name] = stand_in.OUT_OF_MEMORY
+        with one_warning(name):
+            assert [pinned(store, value)[-1] for value in range(3)] == [0, 1, 2]
+        return store.stats()["pinned_bytes"], gpu.registered
+
+    assert with_gpu(scenario) == (0, {})
+
+
+def test_an_object_stays_held_if_the_driver_cannot_say_that_its_copy_has_ended(store, with_gpu):
+    def scenario(gpu):
+        gpu.failing["cuEventQuery"] = stand_in.INVALID_HANDLE
+        with one_warning("cuEventQuery"):
+            send(gpu, pinned(store, 1), seconds=1e6)
+            assert eventually(lambda: threading.active_count() == 1, PATIENCE)
+        store.trim()
+        assert pinned(store, 2)[0] == 2
+        return store.stats()["objects"], gpu.synchronize()
+
+    assert with_gpu(scenario) == (1, set())
+
+
+def test_a_pinned_view_outlives_the_keeper(store, with_gpu):
+    def scenario(gpu):
+        view = pinned(store, 1)
+        kill_keeper(store)
+        send(gpu, view)
+        del view
+        assert eventually(lambda: not gpu.registered, PATIENCE)
+        return gpu.synchronize()
+
+    assert with_gpu(scenario) == set()
+
+
+@pytest.mark.parametrize("has_driver", [False, True])
+def test_a_program_that_has_not_begun_to_use_a_gpu_gets_ordinary_views(store, fork, has_driver):
+    def scenario():
+        if has_driver:
+            stand_in.Gpu().active.clear()
+        with warnings.catch_warnings(record=True) as caught:
+            assert pinned(store, 1)[0] == 1
+        return caught, store.stats()["pinned_bytes"], threading.active_count()
+
+    assert fork(scenario).finish() == ([], 0, 1)
+
+
+@in_a_box
+def test_pinned_bytes_show_in_stats_top_and_the_metrics(tmp_path, fork):
+    path = tmp_path / "store.sock"
+
+    def pin_one():
+        stand_in.Gpu()
+        view = pinned(ebbtide.connect(path), 1)
+        yield view.nbytes
+
+    with started([EBBTIDE, "serve", "--socket", path, "--http", "0"]) as server:
+        url = dashboard_of(server)
+        assert "serving at" in server.stderr.readline()
+        fork(pin_one).step()
+        assert re.search(r"pinned +16(\.0)? MiB", run([EBBTIDE, "stats", "--socket", path]).stdout)
+        top = run([EBBTIDE, "top"], env={"EBBTIDE_SOCKET": str(path)}).stdout
+        assert "PINNED" in top and re.search(rf" 16(\.0)? MiB +{re.escape(str(path))}", top)
+        sample = rf"ebbtide_store_pinned_bytes{{.*}} {BYTES + stand_in.PAGE}\n"
+        assert eventually(lambda: re.search(sample, fetch(url + "metrics")), PATIENCE)
