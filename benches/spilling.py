@@ -13,7 +13,7 @@ import numpy as np
 import ebbtide
 from harness import MIB, heading, row, size_text
 
-LIMIT = 512 * MIB
+LIMIT = 256 * MIB
 TOTAL = 4 * LIMIT
 ROUNDS = 3
 
@@ -40,7 +40,9 @@ def through_the_store(directory: str, nbytes: int) -> float:
 
 def through_a_file(directory: str, flags: int) -> float:
     """Seconds to write and flush one file, and to read it from the disk, 8 MiB at a time."""
-    chunk = mmap.mmap(-1, 8 * MIB)
+    # Huge pages, as the store has, let the disk take larger requests.
+    chunk = mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE)
+    chunk.madvise(mmap.MADV_HUGEPAGE)
     chunk.write(os.urandom(len(chunk)))
     file = os.open(directory, os.O_TMPFILE | os.O_RDWR | flags, 0o600)
     started = time.perf_counter()
@@ -82,6 +84,8 @@ def spilling() -> None:
     heading(f"Spilling {size_text(TOTAL)} through {size_text(LIMIT)} and back", "Times as fast")
     sizes = [MIB, 8 * MIB, 64 * MIB]
     with tempfile.TemporaryDirectory(dir=os.environ.get("SPILL_DIR", "/var/tmp")) as directory:
+        # A virtual disk is slow the first time that its blocks are written.
+        through_a_file(directory, os.O_DIRECT)
         rounds = [
             [through_a_file(directory, flags) for flags in [0, os.O_DIRECT]]
             + [through_the_store(directory, nbytes) for nbytes in sizes]

@@ -275,6 +275,19 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing():
     assert "store's limit" in said and "can be spilled: No space left on device" in said
 
 
+def test_a_file_system_without_direct_io_or_holes_will_do():
+    source = """
+        import ebbtide, subprocess
+        subprocess.run(["mount", "-t", "ramfs", "ramfs", "/dev/shm"], check=True)
+        store = ebbtide.connect(limit="4MiB", spill_dir="/dev/shm", spill_limit="32MiB")
+        for size in [30_000, 1 << 20]:
+            refs = [store.put(bytes([number % 256]) * size) for number in range((16 << 20) // size)]
+            assert all(store.get(ref) == bytes([n % 256]) * size for n, ref in enumerate(refs))
+            del refs
+    """
+    python(source, prefix=boxed())
+
+
 def test_the_spill_limit_is_a_clear_error_and_loses_nothing(tmp_path):
     store = ebbtide.connect(limit=LIMIT, spill_dir=tmp_path / "spill", spill_limit="8MiB")
     queue, refs = ebbtide.Queue(store=store), []
