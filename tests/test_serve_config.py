@@ -8,9 +8,10 @@ import socket
 import pytest
 
 import ebbtide
-from nodes import UIDS, fill
+from ebbtide import _native
+from nodes import UIDS, become, fill
 from patterns import is_pattern, pattern
-from support import EBBTIDE, MIB, PATIENCE, ROOT, run, started, strace
+from support import EBBTIDE, MIB, PATIENCE, ROOT, eventually, run, started, strace
 
 GOOD = """\
 limit = "64MiB"  # für alle
@@ -61,6 +62,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("8388608", "true", 10, "not boolean"),
         ("8388608", "-1", 10, "not a size"),
         ("8388608", "8MiB", 10, "quote"),
+        (" 8388608", '\u00a0"8MiB"', 10, "no-break space"),
+        ("8388608", "\u201c8MiB\u201d", 10, "curly quotes"),
         ("reserve = 8388608", "uids = []", 10, "must list user ids"),
         ("reserve = 8388608", 'uids = ["me"]', 10, "expected u32"),
         ("speech/store", "./speech/../vision/store", 9, "duplicate socket: tenant vision"),
@@ -136,6 +139,26 @@ def test_killed_half_started_and_then_started_twice_it_runs_once(tmp_path, step)
         assert "already running" in said[loser] and loser.wait(PATIENCE) == 1
         sockets = list(tmp_path.glob("*/*"))
         assert [ebbtide.connect(each).stats()["keeper_pid"] for each in sockets] == [winner.pid] * 2
+
+
+def test_a_server_without_privilege_serves_other_users(node, fork):
+    def serve():
+        become(UIDS["c"])
+        _native.main(["ebbtide", "serve", "--config", str(node.config)], [])
+
+    os.chown(node.directory, UIDS["c"], -1)
+    node.write("64MiB", more='spill.dir = "spill"', a={"limit": "4MiB"}, b={})
+    fork(serve).begin()
+    assert eventually(node.socket("b").exists, PATIENCE)
+
+    def overflow():
+        store = node.join("a")
+        refs = [store.put(pattern(seed, MIB)) for seed in range(8)]
+        return all(is_pattern(store.get(ref), seed) for seed, ref in enumerate(refs))
+
+    assert fork(overflow).step()
+    with pytest.raises(ebbtide.AccessDenied, match="may not open"):
+        fork(node.join, "a", UIDS["b"]).step()
 
 
 def test_after_a_kill_clients_connect_again(node, fork):

@@ -92,7 +92,11 @@ fn decode(bytes: &[u8]) -> String {
 fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
     let document: Document = toml::from_str(text).map_err(|error| {
         let what = error.message().replace("unknown field", "unknown key");
-        Fault(error.span().unwrap_or(0..0), what.replace("missing field", "missing key"))
+        let span = error.span().unwrap_or(0..0);
+        let hint =
+            hint_for(text.get(span.start..).and_then(|rest| rest.lines().next()).unwrap_or(""));
+        let what = what.replace("missing field", "missing key");
+        Fault(span, what + hint)
     })?;
     let Some(limit) = &document.limit else {
         return Err(Fault(0..0, "missing key `limit`, which must come before any table".into()));
@@ -121,6 +125,15 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
             "no tenants. Add a table such as [tenants.NAME], with a `socket`.".into(),
         )),
         None => Ok(plan),
+    }
+}
+
+/// For what comes with text that was pasted from a page or a chat.
+fn hint_for(rest_of_line: &str) -> &'static str {
+    match rest_of_line.chars().find(|c| !c.is_ascii()) {
+        Some('\u{a0}' | '\u{202f}') => ". This line has a no-break space: retype its spaces.",
+        Some('‘' | '’' | '“' | '”') => ". This line has curly quotes: use straight ones.",
+        _ => "",
     }
 }
 

@@ -71,22 +71,12 @@ impl<H: Host> Keeper<'_, H> {
 
     /// After a failure the object stays on disk, where another try may find it whole.
     pub(super) fn read_back(&mut self, index: u32, checksum: Result<u64, DiskFault>) {
-        let slot = self.granted_slot(index);
-        let (Some(spills), Some(block), Some(slot)) =
-            (&mut self.spills, self.ledger.get_mut(index), slot)
-        else {
-            return;
-        };
-        let Some(record) = spills.records.get_mut(&index) else { return };
-        self.table.mark_dirty(index);
-        if checksum.is_ok_and(|checksum| record.checksum == Some(checksum)) {
-            slot.restore(block.offset);
-            record.stage = Stage::Copied;
-            spills.copied.insert(index);
+        let expected = self.spill_record(index).and_then(|record| record.checksum);
+        let is_intact = checksum.is_ok_and(|checksum| expected == Some(checksum));
+        self.end_transfer(index, is_intact);
+        if is_intact {
             return;
         }
-        record.stage = Stage::Away;
-        self.space.give_back(block.take_range(), self.now, block.payer);
         let refusal = Refusal::Unreadable(checksum.err().unwrap_or(DiskFault::Damaged));
         let is_for_it =
             |awaited: &Awaited| matches!(awaited, Awaited::Restore(id) if id.slot() == index);

@@ -46,7 +46,7 @@ pub(super) struct Spills {
     /// By slot.
     pub records: BTreeMap<u32, Record>,
     /// The slots whose stage is `Copied`.
-    pub copied: BTreeSet<u32>,
+    copied: BTreeSet<u32>,
     /// The slots that could be spilled, by their turn.
     coldest: BTreeMap<u64, u32>,
     last_turn: u64,
@@ -281,24 +281,33 @@ impl<'t, H: Host> Keeper<'t, H> {
     }
 
     fn written(&mut self, index: u32, known: Option<u64>, checksum: Result<u64, DiskFault>) {
-        let slot = self.granted_slot(index);
-        let (Some(spills), Some(block), Some(slot)) =
-            (&mut self.spills, self.ledger.get_mut(index), slot)
-        else {
-            return;
-        };
+        let is_wanted = self.granted_slot(index).is_some_and(Slot::is_viewed);
+        let Some(spills) = &mut self.spills else { return };
         let Some(record) = spills.records.get_mut(&index) else { return };
-        self.table.mark_dirty(index);
         if known.is_none_or(|known| checksum != Ok(known)) {
             spills.disk.note_write(self.now, checksum.err());
         }
         let is_leaving = record.stage == Stage::Leaving;
         spills.leaving_bytes -= if is_leaving { record.bytes } else { 0 };
         record.checksum = checksum.ok().filter(|_| is_leaving);
-        if record.checksum.is_none() {
-            slot.restore(block.offset);
+        let is_on_disk = record.checksum.is_some();
+        self.end_transfer(index, is_wanted || !is_on_disk);
+        if !is_on_disk {
             self.forget_copy(index);
-        } else if slot.is_viewed() {
+        }
+    }
+
+    /// Gives the object's block to its readers, or else frees it.
+    pub(super) fn end_transfer(&mut self, index: u32, stays_in_memory: bool) {
+        let (Some(slot), Some(spills)) = (self.granted_slot(index), &mut self.spills) else {
+            return;
+        };
+        let Some((block, record)) = self.ledger.get_mut(index).zip(spills.records.get_mut(&index))
+        else {
+            return;
+        };
+        self.table.mark_dirty(index);
+        if stays_in_memory {
             slot.restore(block.offset);
             record.stage = Stage::Copied;
             spills.copied.insert(index);

@@ -8,11 +8,14 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use crate::Result;
 use crate::error::Context;
 use crate::keeper::core::{Transfer, Transferred};
-use crate::protocol::{DiskFault, checksum};
+use crate::protocol::{DiskFault, STRETCH_BYTES, checksum};
 use crate::sys::{self, Bell, Mapping, SpillFile};
 
 /// For each direction, so that one checksums while another waits for the disk.
 const THREADS: usize = 2;
+/// A large object is moved in parts, several at a time, for the same reason.
+const PART_BYTES: usize = 4 * STRETCH_BYTES;
+const PARTS_AT_ONCE: usize = 3;
 
 pub(super) type Finished = (Transfer, Result<Transferred, DiskFault>);
 
@@ -80,9 +83,8 @@ impl Mover {
                     self.with(memory, |bytes| self.write(bytes, *file_offset, *known))?;
             }
             Transfer::Read { memory, file_offset, .. } => {
-                done.checksum = self.with(memory, |bytes| {
-                    self.read(bytes, *file_offset).map(|()| checksum(bytes, 0))
-                })?;
+                let read = |part: &mut [u8], at| self.read(part, file_offset + at);
+                done.checksum = self.with(memory, |bytes| in_parts(bytes, read))?;
             }
             Transfer::Peek { file, .. } => {
                 done.bytes.resize((file.end - file.start) as usize, 0);
@@ -108,21 +110,25 @@ impl Mover {
         result
     }
 
-    fn write(&self, bytes: &[u8], offset: u64, known: Option<u64>) -> io::Result<u64> {
-        let sum = checksum(bytes, 0);
-        if known != Some(sum) {
-            self.file.check_room(bytes.len() as u64)?;
-            if is_whole_pages(bytes, offset) {
-                self.file.write(bytes, offset)?;
-            } else {
-                with_pages(bytes.len(), |pages| {
-                    pages[..bytes.len()].copy_from_slice(bytes);
-                    self.file.write(pages, offset)
-                })?;
-            }
-            self.file.settle(&(offset..offset + bytes.len() as u64))?;
+    fn write(&self, bytes: &mut [u8], offset: u64, known: Option<u64>) -> io::Result<u64> {
+        if let Some(known) = known
+            && known == checksum(bytes, 0)
+        {
+            return Ok(known);
         }
-        Ok(sum)
+        self.file.check_room(bytes.len() as u64)?;
+        let sum = in_parts(bytes, |part, at| self.write_part(part, offset + at))?;
+        self.file.settle(&(offset..offset + bytes.len() as u64)).map(|()| sum)
+    }
+
+    fn write_part(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        if is_whole_pages(bytes, offset) {
+            return self.file.write(bytes, offset);
+        }
+        with_pages(bytes.len(), |pages| {
+            pages[..bytes.len()].copy_from_slice(bytes);
+            self.file.write(pages, offset)
+        })
     }
 
     fn read(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
@@ -136,6 +142,30 @@ impl Mover {
             Ok(())
         })
     }
+}
+
+/// Gives `work` each part and where it starts, and returns the checksum of what that leaves.
+fn in_parts(
+    bytes: &mut [u8],
+    work: impl Sync + Fn(&mut [u8], u64) -> io::Result<()>,
+) -> io::Result<u64> {
+    let helpers = bytes.len().div_ceil(PART_BYTES).clamp(1, PARTS_AT_ONCE) - 1;
+    let parts = Mutex::new((0..).step_by(PART_BYTES).zip(bytes.chunks_mut(PART_BYTES)));
+    let next = || parts.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let share = || {
+        std::iter::from_fn(next).try_fold(0, |sum: u64, (at, part)| {
+            work(part, at)?;
+            io::Result::Ok(sum.wrapping_add(checksum(part, at / STRETCH_BYTES as u64)))
+        })
+    };
+    std::thread::scope(|scope| {
+        // A helper that cannot be started leaves its parts to the others.
+        let start = |_| std::thread::Builder::new().spawn_scoped(scope, share).ok();
+        let helpers: Vec<_> = (0..helpers).filter_map(start).collect();
+        helpers.into_iter().try_fold(share()?, |sum, helper| {
+            Ok(sum.wrapping_add(helper.join().map_err(|_| io::ErrorKind::Other)??))
+        })
+    })
 }
 
 fn is_whole_pages(bytes: &[u8], offset: u64) -> bool {
