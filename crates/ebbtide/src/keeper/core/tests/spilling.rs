@@ -125,3 +125,18 @@ fn damage_is_an_error_and_a_failed_read_can_be_tried_again() {
     sim.slot(blocks[1].id).release(member, Hold::View);
     read(&mut sim, member, blocks[1].id);
 }
+
+#[test]
+fn pages_that_the_disk_has_pinned_count_against_the_limit_until_they_are_punched_again() {
+    let (mut sim, member, blocks) = full_store();
+    sim.kernel().pinned.insert(0..MIB);
+    sim.release(member, &blocks[0]);
+    sim.call(Request::Trim);
+    for _ in 0..8 {
+        sim.put(member, 3 * MIB / 2);
+        assert!(sim.backed_bytes() <= 16 * MIB + MIB / 2);
+    }
+    sim.kernel().pinned.clear();
+    sim.advance(20);
+    sim.put(member, 16 * MIB);
+}
