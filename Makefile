@@ -19,7 +19,7 @@ test-rust:
 test-model:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom table::model
 
-test-python: install .venv/dev .venv/oldest/installed
+test-python: install .venv/dev .venv/oldest/installed .venv/old-ray/installed
 	$(BIN)/python -m pytest
 
 lint: .venv/dev
@@ -72,6 +72,12 @@ install: .venv/installed
 .venv/oldest/installed: tests/adapters/requirements-oldest.txt .venv/tools
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-warn-conflicts --target $(@D) -r $<
+	touch $@
+
+# For `ray trim`. It shares the current Ray's dependencies, and has no wheel after Python 3.11.
+.venv/old-ray/installed: | .venv/tools
+	mkdir -p $(@D)
+	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) ray==2.9.3
 	touch $@
 
 .venv/peers: benches/requirements.txt .venv/tools

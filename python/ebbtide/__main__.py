@@ -26,6 +26,10 @@ def _undo_python_startup() -> None:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["ray"]:
+        from ebbtide import _ray_command
+
+        return _ray_command.main(sys.argv[2:])
     _undo_python_startup()
     return _native.main(sys.argv, _job.launcher())
 

@@ -142,7 +142,7 @@ def test_the_gigabyte_that_ray_keeps():
         plasma = only(account["segments"], kind="ray")
         assert plasma["bytes"] == about(GIB) == account["categories"]["shared"]
     raylet = next(entry for entry in report["processes"] if "/raylet " in entry["command"])
-    assert raylet["pid"] in plasma["pids"] and plasma["free_with"] == "ray stop"
+    assert raylet["pid"] in plasma["pids"] and plasma["free_with"] == "ebbtide ray trim"
     assert report["cgroup"]["categories"]["cache"] >= 256 * MIB
     used = report["used_according_to"]
     assert used["older_ray_dashboard"] - used["ray_dashboard"] >= 0.98 * 256 * MIB

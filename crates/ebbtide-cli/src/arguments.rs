@@ -118,6 +118,12 @@ pub(crate) enum Command {
     /// Give Kubernetes workloads a usable /dev/shm
     #[command(subcommand)]
     K8s(crate::k8s::Command),
+    /// Work with a Ray cluster; see `ebbtide ray --help`
+    #[command(disable_help_flag = true)]
+    Ray {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// How the libraries start a private store
     #[command(hide = true)]
     Keeper,

@@ -94,6 +94,10 @@ fn execute(command: Command, launcher: &Launcher) -> Result<(), Failure> {
         Command::Top { json, http } => top::top(json, http),
         Command::Doctor { json } => doctor::doctor(json, launcher),
         Command::K8s(command) => k8s::execute(command),
+        // The Python package's own entry point takes it before it gets here.
+        Command::Ray { .. } => Err(Failure::BadInput(
+            "`ebbtide ray` comes with the Python package: pip install 'ebbtide[ray]'".into(),
+        )),
         Command::Keeper => Ok(ebbtide::internal::become_private_keeper()?),
     }
 }

@@ -84,8 +84,8 @@ pub(super) fn free(survey: &Survey, segment: &Segment, bytes: u64) -> Vec<Advice
     };
     let way = match &segment.place {
         _ if segment.kind == Kind::Ray => Some((
-            "ray stop".into(),
-            "ends this node's Ray, which keeps dropped objects' pages until then".into(),
+            "ebbtide ray trim".into(),
+            "returns the pages of dropped objects, which Ray keeps; live ones stay".into(),
         )),
         Place::Keeper { pid, sockets } if !sockets.iter().any(|socket| socket.is_absolute()) => {
             let members: Vec<_> = segment.pids.iter().copied().filter(|id| id != pid).collect();

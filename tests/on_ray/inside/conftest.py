@@ -1,0 +1,34 @@
+import os
+import socket
+import tempfile
+
+import pytest
+
+from support import MIB
+
+assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == [], "not boxed"
+
+# By default workers yield to all else, and on a busy machine they would starve.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A head without CPUs, and a node for each of the subclusters `a` and `b`."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+        os.environ.update(RAY_TMPDIR=directory, no_proxy="*", RAY_enable_worker_prestart="0")
+        import ray
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster()
+        cluster.add_node(num_cpus=0, object_store_memory=128 * MIB, include_dashboard=True)
+        cluster.ids = {}
+        for name in "ab":
+            labels = {"ray-subcluster": name}
+            node = cluster.add_node(num_cpus=2, object_store_memory=512 * MIB, labels=labels)
+            cluster.ids[name] = node.node_id
+        ray.init(cluster.address, log_to_driver=False)
+        yield cluster
+        ray.shutdown()
+        for node in cluster.list_all_nodes():
+            node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
