@@ -52,12 +52,13 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ebbtide import k8s as k8s
+    from ebbtide import ray as ray
 else:
 
     def __getattr__(name: str) -> object:
-        """Makes `ebbtide.k8s` work without an import of its own, and cost nothing until then."""
-        if name != "k8s":
+        """Makes these modules work without an import of their own, and cost nothing until then."""
+        if name not in ("k8s", "ray"):
             raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
-        import ebbtide.k8s
+        import importlib
 
-        return ebbtide.k8s
+        return importlib.import_module(f"ebbtide.{name}")

@@ -1,0 +1,26 @@
+"""ebbtide on a Ray cluster: a store on each node, with Ray as the scheduler and the network.
+
+>>> import ray, ebbtide.ray
+>>> ray.init()
+>>> ebbtide.ray.init()
+>>> ref = ebbtide.ray.put(array)   # pass it to any task or actor
+>>> ebbtide.ray.get(ref)
+"""
+
+try:
+    import ray as _ray  # noqa: F401
+except ModuleNotFoundError as error:
+    error.add_note("ebbtide.ray needs Ray: pip install 'ebbtide[ray]'")
+    raise
+
+from ebbtide.ray._objects import Ref, get, put
+from ebbtide.ray._registry import init, shutdown, stats
+
+__all__ = [
+    "Ref",
+    "get",
+    "init",
+    "put",
+    "shutdown",
+    "stats",
+]

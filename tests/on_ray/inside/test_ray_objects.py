@@ -1,0 +1,227 @@
+"""`ebbtide.ray.put` and `get`."""
+
+import os
+import shutil
+import signal
+import time
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import ray
+
+import ebbtide
+import ebbtide.ray
+from ebbtide.ray import get, put
+from support import ALLOWANCE_BYTES, MIB, PATIENCE, eventually, is_running, kernel_bytes, python
+
+TENANTS = {"a": {"reserve": "64MiB"}, "b": {"limit": "48MiB"}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stores(cluster):
+    ebbtide.ray.init(limit="512MiB", tenants=TENANTS)
+    yield
+    keepers = [node["default"]["keeper_pid"] for node in ebbtide.ray.stats().values()]
+    ebbtide.ray.shutdown()
+    assert eventually(lambda: not any(map(is_running, keepers)), PATIENCE)
+
+
+@ray.remote(max_retries=0)
+def call(function, *arguments):
+    return function(*arguments)
+
+
+def on(name, function, *arguments):
+    return call.options(label_selector={"ray-subcluster": name}).remote(function, *arguments)
+
+
+def make(on_node, nbytes=16 * MIB, **options):
+    return ray.get(on(on_node, lambda: put(np.arange(nbytes // 8), **options)))
+
+
+def is_right(ref, nbytes=16 * MIB):
+    return np.array_equal(get(ref), np.arange(nbytes // 8))
+
+
+def figure(key, node_id, tenant="default"):
+    return ebbtide.ray.stats()[node_id][tenant][key]
+
+
+def all_is_freed():
+    return eventually(
+        lambda: not any(t["objects"] for n in ebbtide.ray.stats().values() for t in n.values()), 10
+    )
+
+
+def test_no_copy_on_one_node_and_one_copy_on_another(cluster):
+    def look(ref):
+        array = get(ref)
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if "ebbtide-arena" in line]
+        is_view = any(int(start, 16) <= array.ctypes.data < int(end, 16) for start, end in spans)
+        return is_view and not array.flags.writeable and (array == np.arange(len(array))).all()
+
+    assert ebbtide.ray.stats() == {}
+    ref = make("a", 100 * MIB)
+    plasma_bytes = shutil.disk_usage("/dev/shm").used
+    assert all(ray.get([on(name, look, ref) for name in "aabbbb"]))
+    assert shutil.disk_usage("/dev/shm").used - plasma_bytes < 4 * MIB
+    keepers = [figure("keeper_pid", node) for node in cluster.ids.values()]
+    assert all(100 * MIB <= kernel_bytes(pid) < 100 * MIB + ALLOWANCE_BYTES for pid in keepers)
+    del ref
+    assert eventually(lambda: max(map(kernel_bytes, keepers)) < ALLOWANCE_BYTES, 15)
+
+
+@pytest.mark.parametrize("rows", [3, 100_000])
+def test_values_cross_whole(rows):
+    def build():
+        class Local:
+            double = staticmethod(lambda x: 2 * x)
+
+        grid = np.arange(rows * 4.0).reshape(rows, 4)
+        table = pa.table({"n": np.arange(10 * rows)}).slice(1, rows)
+        arrays = [grid, grid.T, grid[::2, 1:], np.empty(0), np.array(7), np.array(["é", None])]
+        return {"arrays": arrays, "table": table, "bytes": b"x" * rows, "local": Local()}
+
+    ref = ray.get(on("a", lambda: put(build())))
+    value, expected = get(ref), build()
+    assert all(map(np.array_equal, value["arrays"], expected["arrays"]))
+    assert all(a.ctypes.data % 64 == 0 and not a.flags.writeable for a in value["arrays"][:3])
+    assert value["table"] == expected["table"] and value["bytes"] == expected["bytes"]
+    assert value["local"].double(2) == 4
+    get(ref, writable=True)["arrays"][0][:] = -1
+    assert np.array_equal(get(ref)["arrays"][0], expected["arrays"][0])
+
+
+def test_a_tensor_is_the_readers_own():
+    import torch
+
+    ref = put(torch.ones(MIB, dtype=torch.bfloat16))
+    get(ref).zero_()
+    assert torch.equal(get(ref), torch.ones(MIB, dtype=torch.bfloat16))
+
+
+def test_refs_inside_an_object_live_as_long_as_it_does():
+    outer = put([make("a"), ray.put("plain"), np.ones(MIB)])
+    time.sleep(0.3)
+    assert is_right(get(outer)[0]) and ray.get(get(outer)[1]) == "plain"
+    del outer
+    assert all_is_freed()
+
+
+def test_a_killed_worker_loses_nothing_that_it_handed_on_and_leaks_nothing(cluster):
+    @ray.remote(label_selector={"ray-subcluster": "a"})
+    class Worker:
+        def make(self):
+            self.kept = put(np.ones(MIB))
+            return os.getpid(), put(np.arange(2 * MIB))
+
+    worker = Worker.remote()
+    pid, ref = ray.get(worker.make.remote())
+    assert is_right(ref)
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: figure("objects", cluster.ids["a"]) == 1, PATIENCE)
+    assert ray.get(on("b", lambda ref: np.array_equal(get(ref), np.arange(2 * MIB)), ref))
+    del ref
+    assert all_is_freed()
+
+
+def test_an_object_outlives_a_worker_that_exits_on_returning_it():
+    ref = ray.get(ray.remote(max_calls=1)(lambda: put(np.arange(2 * MIB))).remote())
+    time.sleep(1)
+    assert is_right(ref)
+
+
+def test_a_full_tenant_stops_only_itself():
+    held = [put(np.arange(2 * MIB), tenant="b") for _ in range(2)]
+    with pytest.raises(ebbtide.StoreFull, match="48 MiB"):
+        put(np.arange(2 * MIB), tenant="b", timeout=0)
+    remote = make("a", tenant="b")
+    with pytest.raises(ebbtide.StoreFull):
+        get(remote, timeout=0)
+    assert is_right(put(np.arange(2 * MIB), tenant="a"))
+    del held
+    assert is_right(remote)
+
+
+def test_bad_input():
+    for settings, cause in [
+        ({"limit": "lots"}, "lots"),
+        ({"retain": "soon"}, "soon"),
+        ({"limit": "1GiB", "tenants": {"a": {"reserve": "2GiB"}}}, "reserves add up"),
+        ({"tenants": {'a"]\nb': {}}}, "name"),
+        ({"tenants": {"a": "1GiB"}}, "quota"),
+        ({"tenants": ["a"]}, "must map"),
+        ({}, "other settings"),
+    ]:
+        with pytest.raises(ebbtide.InvalidInput, match=cause):
+            ebbtide.ray.init(**settings)
+    ebbtide.ray.init(limit="512MiB", tenants=TENANTS)
+    with pytest.raises(ebbtide.InvalidInput, match="no tenant 'c'"):
+        put(1, tenant="c")
+    with pytest.raises(ebbtide.InvalidInput, match="ObjectRef"):
+        get(ray.put(1))
+
+
+def parent_of(pid):
+    with open(f"/proc/{pid}/stat") as stat:
+        return int(stat.read().rpartition(")")[2].split()[1])
+
+
+@pytest.mark.parametrize("victim", ["agent", "keeper"])
+def test_a_killed_store_is_reported_and_replaced(cluster, victim):
+    copied, uncopied = make("a"), make("a")
+    view = get(copied)
+    keeper = figure("keeper_pid", cluster.ids["a"])
+    agent = parent_of(keeper)
+    os.kill(agent if victim == "agent" else keeper, signal.SIGKILL)
+    assert eventually(lambda: not is_running(keeper) and not is_running(agent), PATIENCE)
+    with pytest.raises(ebbtide.StoreGone, match=cluster.ids["a"][:8]):
+        get(uncopied)
+    with pytest.raises(ebbtide.StoreGone):
+        ray.get(on("a", get, uncopied))
+    assert np.array_equal(view, np.arange(2 * MIB)) and is_right(make("a"))
+    del view
+    assert all_is_freed()
+
+
+def test_a_node_that_joins_later_and_is_killed(cluster):
+    node = cluster.add_node(
+        num_cpus=1, object_store_memory=80 * MIB, labels={"ray-subcluster": "late"}
+    )
+    first, second = make("late"), make("late")
+    assert is_right(first)
+    keeper = figure("keeper_pid", node.node_id)
+    cluster.remove_node(node, allow_graceful=False)
+    assert eventually(lambda: not is_running(keeper), PATIENCE)
+    with pytest.raises(ebbtide.StoreGone, match=node.node_id[:8]):
+        get(second)
+    assert node.node_id not in ebbtide.ray.stats() and all_is_freed()
+
+
+def test_new_stores_follow_a_shutdown_at_once():
+    old = put(np.arange(2 * MIB))
+    view = get(old)
+    ebbtide.ray.shutdown()
+    ebbtide.ray.init(limit="512MiB", tenants=TENANTS)
+    with pytest.raises(ebbtide.StoreGone):
+        get(old)
+    assert is_right(put(view))
+
+
+def test_the_stores_end_with_their_job(cluster):
+    source = """
+        import os, sys, ray, numpy, ebbtide.ray
+        ray.init(sys.argv[1])
+        try:
+            ebbtide.ray.put(1)
+        except ebbtide.StoreGone as error:
+            assert "init()" in str(error)
+            ebbtide.ray.init()
+        ref = ebbtide.ray.put(numpy.ones(1 << 20))
+        print(*[node["default"]["keeper_pid"] for node in ebbtide.ray.stats().values()], flush=True)
+        os._exit(0)
+    """
+    keeper = int(python(source, cluster.address).stdout.split()[-1])
+    assert eventually(lambda: not is_running(keeper), PATIENCE)
