@@ -14,13 +14,20 @@ except ModuleNotFoundError as error:
     raise
 
 from ebbtide.ray._objects import Ref, get, put
+from ebbtide.ray._placement import Misplaced, Placement, verify_placement
 from ebbtide.ray._registry import init, shutdown, stats
+from ebbtide.ray._tenants import TenantFailed, run_tenants
 
 __all__ = [
+    "Misplaced",
+    "Placement",
     "Ref",
+    "TenantFailed",
     "get",
     "init",
     "put",
+    "run_tenants",
     "shutdown",
     "stats",
+    "verify_placement",
 ]

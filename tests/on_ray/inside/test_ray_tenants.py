@@ -1,0 +1,125 @@
+"""`run_tenants` and `verify_placement`."""
+
+import functools
+import importlib
+import os
+import time
+import traceback
+
+import numpy as np
+import pytest
+import ray
+
+import ebbtide
+import ebbtide.ray
+from ebbtide.ray import TenantFailed, run_tenants, verify_placement
+from support import MIB, script
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+PIPELINE = """
+    import time, ray, ray.data
+
+    def whereabouts(batch):
+        context = ray.get_runtime_context()
+        memory = context.get_assigned_resources()["memory"]
+        return {"node": [context.get_node_id()], "memory": [memory]}
+
+    class Model:
+        def __call__(self, batch):
+            node = ray.get_runtime_context().get_node_id()
+            return batch | {"actor_node": [node] * len(batch["node"])}
+
+    def pipeline(meeting):
+        meeting.joinpath(ray.get_runtime_context().get_node_id()).touch()
+        while len(list(meeting.iterdir())) < 2:
+            time.sleep(0.05)
+        rows = ray.data.range(2, override_num_blocks=2).map_batches(whereabouts)
+        pool = ray.data.ActorPoolStrategy(size=1)
+        return rows.map_batches(Model, num_cpus=0.5, compute=pool).take_all()
+"""
+
+
+def test_pipelines_run_together_each_on_its_own_nodes(cluster, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(script(tmp_path, PIPELINE, "only_here.py").parent)
+    module = importlib.import_module("only_here")
+    (meeting := tmp_path / "meeting").mkdir()
+    os.remove(module.__file__)
+    pipelines = dict.fromkeys("ab", functools.partial(module.pipeline, meeting))
+    for name, rows in run_tenants(pipelines, memory=100 * MIB).items():
+        node = cluster.ids[name]
+        assert rows == 2 * [{"node": node, "actor_node": node, "memory": 100 * MIB}]
+    placement = verify_placement()
+    assert placement and placement.checked >= 2 * 6, placement
+
+
+def test_misplaced_tasks_are_caught_and_a_cut_list_is_no_pass(cluster, monkeypatch):
+    def stray():
+        task = ray.remote(num_cpus=0)(lambda: None)
+        never = task.options(name="pending", label_selector={"ray-subcluster": "none"}).remote()
+        ray.get(task.options(name="headed", resources={"node:__internal_head__": 0.01}).remote())
+        ray.get(task.options(name="next door", label_selector={"ray-subcluster": "b"}).remote())
+        actor = ray.remote(type("Actor", (), {}))
+        ray.get(
+            actor.options(label_selector={"ray-subcluster": "b"}).remote().__ray_ready__.remote()
+        )
+        return [never]
+
+    [never] = run_tenants({"a": stray})["a"]
+    placement = verify_placement()
+    assert not placement and placement.incomplete is None
+    assert {(task.tenant, task.name, task.reason) for task in placement.misplaced} == {
+        ("a", "Actor.__init__", "ran in the subcluster 'b'"),
+        ("a", "Actor.__ray_ready__", "ran in the subcluster 'b'"),
+        ("a", "headed", "ran on the head"),
+        ("a", "next door", "ran in the subcluster 'b'"),
+    }
+    del never
+
+    run_tenants({"a": lambda: None})
+    monkeypatch.setattr("ray.util.state.common.RAY_MAX_LIMIT_FROM_API_SERVER", 2)
+    placement = verify_placement()
+    assert not placement and not placement.misplaced and "lists only 2" in placement.incomplete
+
+
+def test_a_greedy_tenant_fails_alone_on_a_shared_node():
+    def greedy():
+        return [ebbtide.ray.put(np.ones(MIB), timeout=0) for _ in range(100)]
+
+    def modest():
+        time.sleep(1)
+        return ebbtide.ray.put(np.ones(4 * MIB))
+
+    ebbtide.ray.init(limit="128MiB", tenants={"a": {"limit": "32MiB"}, "b": {"reserve": "64MiB"}})
+    try:
+        with pytest.raises(TenantFailed, match="tenant 'a' failed") as raised:
+            run_tenants({"a": greedy, "b": modest}, subclusters={"a": "b"})
+        assert isinstance(raised.value.failures["a"], ebbtide.StoreFull)
+        assert "in greedy" in "".join(traceback.format_exception(raised.value))
+        assert ebbtide.ray.get(raised.value.results["b"]).sum() == 4 * MIB
+        assert verify_placement()
+        with pytest.raises(ebbtide.InvalidInput, match="not among the tenants"):
+            run_tenants({"c": modest}, subclusters={"c": "a"})
+    finally:
+        ebbtide.ray.shutdown()
+
+
+def test_a_killed_pipeline_is_reported():
+    with pytest.raises(TenantFailed, match="tenant 'b' failed") as raised:
+        run_tenants({"b": lambda: os._exit(1)})
+    assert isinstance(raised.value.failures["b"], ray.exceptions.WorkerCrashedError)
+
+
+@pytest.mark.parametrize(
+    ("pipelines", "options", "cause"),
+    [
+        ({"c": print}, {}, "ray-subcluster=c"),
+        ({"a": 1}, {}, "function"),
+        ({"a": print}, {"subclusters": {"c": "a"}}, "no pipeline"),
+        ({"a": print}, {"memory": 1 << 50}, "bytes of memory"),
+        ({"a": print}, {"memory": "1GiB"}, "number of bytes"),
+    ],
+)
+def test_what_could_never_run_is_refused(pipelines, options, cause):
+    with pytest.raises(ebbtide.InvalidInput, match=cause):
+        run_tenants(pipelines, **options)
