@@ -24,6 +24,8 @@ BENCHMARKS = {
     "shared_list": "sharing",
     "loaders": "loaders",
     "k8s": "patching",
+    "ray_objects": "on_ray",
+    "ray_trim": "on_ray",
     "scan": "watching",
     "top": "watching",
 }
