@@ -8,6 +8,7 @@ import numpy as np
 
 from ebbtide._errors import InvalidInput, ObjectGone
 from ebbtide.ray._agent import Place
+from ebbtide.ray._handover import hold_if_yielding
 from ebbtide.ray._link import Link, current_tenant, with_link
 from ebbtide.ray._packing import Bytes, Packed, aligned_bytes, unpack
 
@@ -52,6 +53,7 @@ def put(value: object, *, tenant: str | None = None, timeout: float | None = 10.
         draft = store.create(packed.nbytes, "u1", timeout=timeout)
         packed.write(draft.array)
         draft.seal(name=key)
+        hold_if_yielding(token)
         return Ref(key, Place(link.home, owner, key, packed.nbytes), token, packed.handles)
 
     return with_link(store_it)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import threading
 import time
 
 import numpy as np
@@ -131,6 +132,25 @@ def test_an_object_outlives_a_worker_that_exits_on_returning_it():
     ref = ray.get(ray.remote(max_calls=1)(lambda: put(np.arange(2 * MIB))).remote())
     time.sleep(1)
     assert is_right(ref)
+
+
+def test_refs_that_a_generator_yields_stay_alive_for_a_slow_caller():
+    @ray.remote
+    def stream(caller_pid):
+        put(np.ones(MIB))
+        os.kill(caller_pid, signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, [caller_pid, signal.SIGCONT]).start()
+        for number in range(100):
+            yield put(np.full(MIB // 64, number))
+
+    def caller():
+        results = stream.remote(os.getpid())
+        ray.get(results.completed())
+        time.sleep(2.5)
+        return [get(ray.get(result))[-1] for result in results]
+
+    assert ray.get(on("a", caller)) == list(range(100))
+    assert all_is_freed()
 
 
 def test_a_full_tenant_stops_only_itself():
