@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python lint bench gpu kubernetes wheel static dist install clean
+.PHONY: demo test test-rust test-model test-python packages lint bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -19,8 +19,14 @@ test-rust:
 test-model:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom table::model
 
-test-python: install .venv/dev .venv/oldest/installed .venv/old-ray/installed
-	$(BIN)/python -m pytest
+# These judge deadlines and the machine's memory, so nothing runs beside them.
+ALONE := $(wildcard tests/test_p[1-6]_*.py) tests/memory
+
+test-python: install packages
+	$(BIN)/python -m pytest $(ALONE)
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE))
+
+packages: .venv/dev .venv/oldest/installed .venv/old-ray/installed .venv/pathways/installed
 
 lint: .venv/dev
 	cargo fmt --all --check
@@ -78,6 +84,11 @@ install: .venv/installed
 .venv/old-ray/installed: | .venv/tools
 	mkdir -p $(@D)
 	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) ray==2.9.3
+	touch $@
+
+# Apart, because it brings JAX, which Grain would then load in every test.
+.venv/pathways/installed: | .venv/tools
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --upgrade --target $(@D) 'pathwaysutils[gke]==0.1.14'
 	touch $@
 
 .venv/peers: benches/requirements.txt .venv/tools

@@ -4,13 +4,15 @@ import copy
 import datetime
 import json
 import logging
+import sys
+from pathlib import Path
 
 import pytest
 
 import ebbtide
 from ebbtide.k8s import ensure_shm
 from manifests import MOUNT, RULE_CASES, VOLUME, container, core_kinds, memory, pod, spec, with_shm
-from support import boxed, need_modules, python
+from support import boxed, need, need_modules, python
 
 
 @pytest.mark.parametrize("name", RULE_CASES)
@@ -104,7 +106,8 @@ def test_it_is_imported_only_when_used():
 
 
 def test_a_pathways_jobset_gains_the_mount_only_in_the_users_container():
-    need_modules("pathwaysutils", "kubernetes")
+    pathways = Path(sys.prefix) / "pathways"
+    need(pathways.exists(), "pathwaysutils, which `make test` installs")
     program = """
         import json
         from pathwaysutils.experimental.gke.jobset import PathwaysJobSet
@@ -114,7 +117,8 @@ def test_a_pathways_jobset_gains_the_mount_only_in_the_users_container():
         jobset.add_user_workload("trainer:1", "python train.py").add_colocated_python("side:1")
         print(json.dumps([jobset.to_dict(), ensure_shm(jobset.to_dict())]))
     """
-    wanted, patched = json.loads(python(program, prefix=boxed()).stdout)
+    result = python(program, prefix=boxed(), env={"PYTHONPATH": str(pathways)})
+    wanted, patched = json.loads(result.stdout)
     head, workers = wanted["spec"]["replicatedJobs"]
     assert (head["name"], workers["name"]) == ("pathways-head", "pathways-worker")
     template = head["template"]["spec"]["template"]
