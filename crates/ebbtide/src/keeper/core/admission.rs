@@ -94,7 +94,7 @@ impl<H: Host> Keeper<'_, H> {
         let headroom = (Limit::Headroom, headroom.saturating_sub(committed).min(most));
         let Some(bytes) = self.limit_bytes else { return headroom };
         let left =
-            bytes.saturating_sub(self.used_bytes() + self.pinned_bytes() + TABLE_GROWTH_BYTES);
+            bytes.saturating_sub(self.used_bytes() + self.stuck_bytes() + TABLE_GROWTH_BYTES);
         if left <= headroom.1 { (self.own_limit(bytes), left) } else { headroom }
     }
 
@@ -202,7 +202,7 @@ impl<H: Host> Keeper<'_, H> {
     fn make_room(&mut self, request: &Allocation, shortage: &Shortage) {
         if self.space.returning_bytes() == 0 && shortage.limit.is_on_memory() {
             let wanted = cost_bytes(request, self.space.page_bytes());
-            self.punch_pinned();
+            self.punch_stuck();
             self.space.evict(wanted.saturating_sub(shortage.room_bytes), &mut self.to_punch);
             self.return_table_pages(0);
         }

@@ -11,7 +11,7 @@ use crate::units::MIB;
 const TABLE_RETENTION_MS: Millis = 1_000;
 /// How much the kernel may hold beyond our books before we punch again.
 const TOLERANCE_BYTES: u64 = MIB;
-const UNPINNING_MS: Millis = 20;
+const STUCK_PUNCH_MS: Millis = 20;
 const RECHECK_MS: Range<Millis> = 500..30_000;
 
 /// Holes for the host to punch. Nothing in them is granted until it reports back.
@@ -30,7 +30,7 @@ pub(super) struct Audit {
     due: Millis,
     interval_ms: Millis,
     table_bytes: u64,
-    next_unpinning: Millis,
+    next_stuck_punch: Millis,
 }
 
 impl<H: Host> Keeper<'_, H> {
@@ -83,13 +83,13 @@ impl<H: Host> Keeper<'_, H> {
 
     /// The disk pins the huge pages that it works on, so in a store that spills a punch often
     /// frees nothing. What is left counts against the limit until it has gone.
-    pub(super) fn pinned_bytes(&self) -> u64 {
+    pub(super) fn stuck_bytes(&self) -> u64 {
         if self.spills.is_some() { self.excess_bytes() } else { 0 }
     }
 
-    pub(super) fn punch_pinned(&mut self) {
-        if self.audit.next_unpinning <= self.now && self.pinned_bytes() > 0 {
-            self.audit.next_unpinning = self.now + UNPINNING_MS;
+    pub(super) fn punch_stuck(&mut self) {
+        if self.audit.next_stuck_punch <= self.now && self.stuck_bytes() > 0 {
+            self.audit.next_stuck_punch = self.now + STUCK_PUNCH_MS;
             self.punch_again();
         }
     }
