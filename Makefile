@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python packages lint bench gpu kubernetes wheel static dist install clean
+.PHONY: demo test test-rust test-model test-python packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -13,11 +13,12 @@ demo: install
 test: test-rust test-model test-python
 
 test-rust:
-	cargo test --locked
+	cargo test --locked $(CARGO_TEST_FLAGS)
 
 # loom replaces the table's atomics, so it gets a build of its own.
 test-model:
-	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom table::model
+	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom \
+		$(CARGO_TEST_FLAGS) table::model
 
 # These judge deadlines and the machine's memory, so nothing runs beside them.
 ALONE := $(wildcard tests/test_p[1-6]_*.py) tests/memory
@@ -28,9 +29,13 @@ test-python: install packages
 
 packages: .venv/dev .venv/oldest/installed .venv/old-ray/installed .venv/pathways/installed
 
-lint: .venv/dev
+lint: lint-rust lint-python
+
+lint-rust: .venv/tools
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-python: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
