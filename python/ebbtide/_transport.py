@@ -131,7 +131,8 @@ class Parcel:
         is_plain = dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous
         if is_plain and flags.writeable:
             if array.nbytes < self._lane.min_array_bytes:
-                return _small_array, (array.tobytes(), dtype.char, array.shape)
+                rebuild = _small_array if self._lane.falls_back else _aligned_array
+                return rebuild, (array.tobytes(), dtype.char, array.shape)
             if ticket := self._send_plain(array):
                 return _native.receive_plain, ticket
         if _leaves.has_flat_bytes(dtype):
@@ -245,6 +246,11 @@ def _inline(parts: list[Any]) -> list[bytes]:
 def _small_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
     """Quicker than NumPy's own pickle, which pays for our looking at each array."""
     return (_leaves.array_type() or __import__("numpy").ndarray)(shape, dtype, data).copy()
+
+
+def _aligned_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+    """What our own queue delivers is aligned as any view is."""
+    return __import__("numpy").ndarray(shape, dtype, Buffer.copy(data))
 
 
 def _read_only(array: Any) -> Any:
