@@ -86,9 +86,10 @@ install: .venv/installed
 	touch $@
 
 # For `ray trim`. It shares the current Ray's dependencies, and has no wheel after Python 3.11.
+# It needs `pkg_resources`, which setuptools has since dropped.
 .venv/old-ray/installed: | .venv/tools
 	mkdir -p $(@D)
-	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) ray==2.9.3
+	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) ray==2.9.3 setuptools==69.5.1
 	touch $@
 
 # Apart, because it brings JAX, which Grain would then load in every test.

@@ -200,7 +200,7 @@ def test_nonsense_from_a_member(store, served):
     for _ in range(1500):
         fields = dice.choices([0, 1, 2, 64, 127, 128, 255], k=dice.randrange(40))
         with dial(served, GREETING + HELLO, JOIN) as client:
-            client.sendall(frame(bytes([dice.randrange(16), *fields])))
+            client.sendall(frame(bytes([dice.randrange(22), *fields])))
             client.shutdown(socket.SHUT_WR)
             client.recv(4096)
 
@@ -251,7 +251,7 @@ def test_without_the_secret_a_private_store_gives_statistics_only():
             with dial("\0" + name[1:], GREETING + HELLO) as client:
                 client.sendall(join)
                 assert socket.recv_fds(client, 4096, 2)[1] == []
-                client.sendall(frame(b"\x0a\4kept"))
+                client.sendall(frame(b"\x0d\4kept"))  # Request::Delete
                 assert b"statistics only" in client.recv(4096)
 
 
