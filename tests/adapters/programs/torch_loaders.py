@@ -87,7 +87,9 @@ def out_of_order():
         if "in_order" in inspect.signature(torch.utils.data.DataLoader).parameters
         else {}
     )
-    return [describe(b) for b in sorted(load(**options), key=lambda batch: batch["label"][0])]
+    # Whichever worker is free makes a batch, from its own generator, so the noise varies in stock.
+    batches = [batch | {"noise": batch["noise"].shape} for batch in load(**options)]
+    return everything(sorted(batches, key=lambda batch: batch["label"][0]))
 
 
 def views_of_the_default(samples):
