@@ -1,6 +1,8 @@
 # Needs Rust, Python 3.11 or later, and make. Everything else goes into .venv and target.
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode, Ray takes four times as long to start.
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
@@ -73,32 +75,32 @@ install: .venv/installed
 
 .venv/tools:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet 'maturin>=1.9,<2' numpy
+	$(BIN)/pip install --quiet 'maturin>=1.9,<2' numpy uv
 	touch $@
 
 .venv/dev: requirements-dev.txt .venv/tools
-	$(BIN)/pip install --quiet -r $<
+	$(INSTALL) -r $<
 	touch $@
 
 .venv/oldest/installed: tests/adapters/requirements-oldest.txt .venv/tools
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-warn-conflicts --target $(@D) -r $<
+	$(INSTALL) --target $(@D) -r $<
 	touch $@
 
 # For `ray trim`. It shares the current Ray's dependencies, and has no wheel after Python 3.11.
 # It needs `pkg_resources`, which setuptools has since dropped.
 .venv/old-ray/installed: | .venv/tools
 	mkdir -p $(@D)
-	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) ray==2.9.3 setuptools==69.5.1
+	-$(INSTALL) --no-deps --target $(@D) ray==2.9.3 setuptools==69.5.1
 	touch $@
 
 # Apart, because it brings JAX, which Grain would then load in every test.
 .venv/pathways/installed: | .venv/tools
-	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --upgrade --target $(@D) 'pathwaysutils[gke]==0.1.14'
+	$(INSTALL) --no-compile-bytecode --target $(@D) 'pathwaysutils[gke]==0.1.14'
 	touch $@
 
 .venv/peers: benches/requirements.txt .venv/tools
-	$(BIN)/pip install --quiet -r $<
+	$(INSTALL) -r $<
 	touch $@
 
 # An API server and etcd for tests/k8s, which skips what needs them if they are not there.
