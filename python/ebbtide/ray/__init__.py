@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
     error.add_note("ebbtide.ray needs Ray: pip install 'ebbtide[ray]'")
     raise
 
+from ebbtide.ray._data import enable_data
 from ebbtide.ray._objects import Ref, get, put
 from ebbtide.ray._placement import Misplaced, Placement, verify_placement
 from ebbtide.ray._registry import init, shutdown, stats
@@ -23,6 +24,7 @@ __all__ = [
     "Placement",
     "Ref",
     "TenantFailed",
+    "enable_data",
     "get",
     "init",
     "put",

@@ -22,6 +22,7 @@ import ray
 from ebbtide._connect import connect
 from ebbtide._errors import ObjectGone, StoreGone
 from ebbtide.ray._calls import NAMESPACE, awaited
+from ebbtide.ray._claims import Claim, Ticket
 from ebbtide.ray._server import Plan
 
 CHUNK_BYTES = 2 << 20
@@ -67,9 +68,12 @@ class Agent:
         self._pulls: dict[str, asyncio.Task[None]] = {}
         self._followers: set[asyncio.Task[None]] = set()
         self._window = asyncio.Semaphore(4 * CHUNKS_IN_FLIGHT)
+        # The tokens of Ray Data's blocks, by mailbox and key.
+        self._kept: dict[int, dict[str, Any]] = {}
 
-    async def start(self, plan: Plan) -> dict[str, str]:
+    async def start(self, plan: Plan, registry: Any) -> dict[str, str]:
         """Returns each tenant's socket."""
+        self._registry = registry
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         prefix = os.path.join(session, "sockets", self._home.name)
         self._server = plan.serve(prefix)
@@ -100,6 +104,24 @@ class Agent:
             )
             leases.append((key, token))
         return leases
+
+    async def keep(self, ticket: Ticket, output: int) -> tuple[str, Any]:
+        """A lease for a task's output, which lasts until the task's ledger releases it."""
+        if ticket.registry_id != self._registry._actor_id.hex():
+            raise StoreGone("the task began before this job's stores were shut down")
+        [(key, token)] = await self.lease(ticket.tenant, 1)
+        self._kept.setdefault(ticket.mailbox, {})[key] = token
+        self._registry.post_claim.remote(
+            ticket.mailbox, Claim(ticket.task, output, self._home, key)
+        )
+        return key, token
+
+    async def release(self, mailbox: int, keys: list[str] | None) -> None:
+        """`None` is for all, when the mailbox has closed."""
+        if keys is None:
+            self._kept.pop(mailbox, None)
+        for key in keys or ():
+            self._kept.get(mailbox, {}).pop(key, None)
 
     def _free(self, tenant: str, key: str) -> None:
         for copier in self._copiers.pop(key):

@@ -14,6 +14,7 @@ from ebbtide._native import Store
 from ebbtide.ray import _registry
 from ebbtide.ray._agent import Home, Place, agent_at
 from ebbtide.ray._calls import SILENCE_SECONDS, result
+from ebbtide.ray._claims import Ticket
 from ebbtide.ray._server import DEFAULT_TENANT
 
 T = TypeVar("T")
@@ -58,6 +59,11 @@ class Link:
         with self._lock:
             self._leases[tenant] += leases[1:]
         return leases[0]
+
+    def keep(self, ticket: Ticket, output: int) -> Callable[[], tuple[str, Any]]:
+        """Asks for a block's key and token, and returns the way to wait for them."""
+        future = self._agent.keep.remote(ticket, output)
+        return lambda: result(future, str(self.home))
 
     def pull(self, place: Place, timeout: float | None) -> None:
         future = self._agent.pull.remote(place, timeout)

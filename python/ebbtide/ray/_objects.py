@@ -67,10 +67,10 @@ def get(ref: Ref, /, *, writable: bool = False, timeout: float | None = 10.0) ->
     """
     if not isinstance(ref, Ref):
         raise InvalidInput(f"expected a ref from ebbtide.ray.put, not {type(ref).__qualname__}")
-    return unpack(lambda kind: _read(ref._place, kind, timeout), ref._handles, writable)
+    return unpack(lambda kind: read(ref._place, kind, timeout), ref._handles, writable)
 
 
-def _read(place: Place | bytes, writable: bool, timeout: float | None) -> Bytes:
+def read(place: Place | bytes, writable: bool, timeout: float | None) -> Bytes:
     if isinstance(place, bytes):
         data = aligned_bytes(len(place))
         data[:] = np.frombuffer(place, np.uint8)

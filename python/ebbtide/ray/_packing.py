@@ -27,8 +27,11 @@ _loading: ContextVar[list[Any]] = ContextVar("handles")
 
 
 class _Pickler(_values._Pickler, CloudPickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+    def __init__(
+        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], like_ray: bool
+    ) -> None:
         super().__init__(file, buffers)
+        self._like_ray = like_ray
         self.handles: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
@@ -36,7 +39,7 @@ class _Pickler(_values._Pickler, CloudPickler):  # type: ignore[misc]
         if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
             self.handles.append(obj)
             return _handle, (len(self.handles) - 1,)
-        reduced = _values._Pickler.reducer_override(self, obj)
+        reduced = NotImplemented if self._like_ray else _values._Pickler.reducer_override(self, obj)
         return CloudPickler.reducer_override(self, obj) if reduced is NotImplemented else reduced
 
 
@@ -57,10 +60,11 @@ def aligned_bytes(nbytes: int) -> Bytes:
 class Packed:
     """A pickled value whose large parts have not been copied yet."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, *, like_ray: bool = False) -> None:
+        """With `like_ray` it takes out only what Ray would, so that the same is writable."""
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
-        pickler = _Pickler(file, buffers)
+        pickler = _Pickler(file, buffers, like_ray)
         pickler.dump(value)
         if pickler.refs:
             raise InvalidInput("an ebbtide.Ref is for one machine. Use ebbtide.ray.put for it too.")

@@ -15,6 +15,7 @@ from ebbtide._errors import InvalidInput, StoreGone
 from ebbtide.ray import _agent
 from ebbtide.ray._agent import Agent, Home
 from ebbtide.ray._calls import NAMESPACE, SILENCE_SECONDS, START_SECONDS, awaited, result
+from ebbtide.ray._claims import Claim, Mailboxes
 from ebbtide.ray._server import DEFAULT_TENANT, Plan, Size
 
 WHO = "the job's registry of stores"
@@ -41,6 +42,8 @@ class Registry:
         self._plan = plan
         self._agents: dict[str, tuple[Any, Home, dict[str, str]]] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._mailboxes = Mailboxes(self._release_all)
+        self._carries_blocks = False
 
     async def plan(self) -> Plan:
         return self._plan
@@ -55,14 +58,29 @@ class Registry:
                 if replaced := self._agents.pop(node_id, None):
                     ray.kill(replaced[0])
                 try:
-                    sockets = await awaited(
-                        agent.start.remote(self._plan), str(home), START_SECONDS
-                    )
+                    started = agent.start.remote(self._plan, ray.get_actor(_name(), NAMESPACE))
+                    sockets = await awaited(started, str(home), START_SECONDS)
                 except BaseException:
                     ray.kill(agent)
                     raise
                 self._agents[node_id] = agent, home, sockets
             return self._agents[node_id][1:]
+
+    async def enable_data(self) -> None:
+        self._carries_blocks = True
+
+    async def open_mailbox(self) -> tuple[int, Any] | None:
+        return self._mailboxes.open() if self._carries_blocks else None
+
+    async def post_claim(self, mailbox: int, claim: Claim) -> None:
+        self._mailboxes.post(mailbox, claim)
+
+    async def take_claims(self, mailbox: int) -> list[Claim]:
+        return await self._mailboxes.take(mailbox)
+
+    def _release_all(self, home: Home, mailbox: int) -> None:
+        if home.node_id in self._agents:
+            self._agents[home.node_id][0].release.remote(mailbox, None)
 
     async def stop(self) -> None:
         stops = [
