@@ -27,7 +27,7 @@ MADV_REMOVE = 9
 OVERHEAD_BYTES = 1024
 # The share of the store by which the balloon stays clear of spilling, and of the store's end.
 MARGIN = 0.03
-WATCH_SECONDS = 0.5
+WATCH_SECONDS = 0.25
 
 
 class LeftAlone(Exception):
@@ -60,6 +60,11 @@ def setting(name: str, default: str) -> str:
 
     overrides = state.get_system_config()
     return str(overrides.get(name, os.environ.get("RAY_" + name, default))).lower()
+
+
+def freeing_seconds() -> float:
+    """Ray frees in batches, so for this long what has been dropped still counts as used."""
+    return max(0, int(setting("free_objects_period_milliseconds", "1000"))) / 1000 + WATCH_SECONDS
 
 
 def call_libc(name: str, address: int, length: int, last: Any) -> None:
@@ -162,7 +167,7 @@ class Balloon:
 
     def settle(self) -> bool:
         """Waits for Ray to free the dropped pieces, which it does in batches."""
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + 5 + freeing_seconds()
         while self.others_grew(read_usage(self.node)):
             if time.monotonic() > deadline:
                 return False
@@ -171,15 +176,18 @@ class Balloon:
 
 
 def watch(node: dict[str, Any]) -> Usage:
-    """The store's usage, once it has stood still for a moment."""
-    usage = read_usage(node)
-    # A few tries, since what was dropped just now takes Ray a second to free.
-    for _ in range(4):
+    """The store's usage, once it has stood still for long enough to be all live objects."""
+    usage, still_seconds = read_usage(node), freeing_seconds()
+    started = changed = time.monotonic()
+    while changed < started + 4 * still_seconds:
         time.sleep(WATCH_SECONDS)
+        asked = time.monotonic()
         earlier, usage = usage, read_usage(node)
         if usage.is_working:
             raise LeftAlone("busy", "tasks are running")
-        if usage == earlier:
+        if usage != earlier:
+            changed = time.monotonic()
+        elif asked >= changed + still_seconds:
             return usage
     raise LeftAlone("busy", "objects are coming and going")
 
@@ -192,9 +200,12 @@ def trim_node(node: dict[str, Any], is_dry_run: bool) -> dict[str, Any]:
         if setting("preallocate_plasma_memory", "0") in ("1", "true"):
             raise LeftAlone("unsupported", "its store is preallocated on purpose")
         usage = read_usage(node)
-        report.update(capacity_bytes=usage.capacity_bytes, live_bytes=usage.used_bytes)
         share = min(1.0, float(setting("object_spilling_threshold", "0.8"))) - MARGIN
         ceiling_bytes = int(usage.capacity_bytes * share)
+        if usage.used_bytes >= ceiling_bytes:
+            time.sleep(freeing_seconds())
+            usage = read_usage(node)
+        report.update(capacity_bytes=usage.capacity_bytes, live_bytes=usage.used_bytes)
         # Even the probe could make it spill.
         if usage.used_bytes >= ceiling_bytes:
             raise LeftAlone("busy", "live objects fill its store up to the spilling threshold")

@@ -38,7 +38,7 @@ class Holder:
         return all((array == 8 * (n % 6)).all() for n, array in enumerate(arrays))
 
     def work(self):
-        time.sleep(PATIENCE)
+        time.sleep(10 * PATIENCE)
 
 
 def test_idle_nodes_are_trimmed_and_a_busy_one_is_left_alone(cluster):
@@ -111,24 +111,29 @@ def test_bad_usage_and_a_missing_cluster():
 
 
 ONCE_FULL = """
-    import shutil, subprocess, sys, numpy, ray
+    import runpy, shutil, subprocess, sys, time, numpy, ray
     from ray._private.internal_api import node_stats
     assert ray.__version__ == "2.9.3"
     ray.init(num_cpus=0, object_store_memory=256 << 20, include_dashboard=False,
              _node_ip_address="127.0.0.1")
+    node, trim_node = ray.nodes()[0], runpy.run_path(sys.argv[1])["trim_node"]
 
-    def spilled():
-        node = ray.nodes()[0]
-        stats = node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], False)
-        return stats.store_stats.spilled_bytes_total
+    def stats():
+        return node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], False).store_stats
 
-    views = [ray.get(ray.put(numpy.full(4 << 20, n, "u1"))) for n in range(63)]
+    views = []
+    for n in range(63):
+        # Ray would spill if it fell far behind in learning that only the views are left.
+        while n % 8 == 0 and stats().object_store_bytes_primary_copy > 32 << 20:
+            time.sleep(0.01)
+        views.append(ray.get(ray.put(numpy.full(4 << 20, n, "u1"))))
     views = views[::16]
+    # At once, while Ray still counts much of what was dropped.
+    report = trim_node(node, True)
+    assert report["outcome"] == "checked" and report["live_bytes"] < 17 << 20, report
     before = shutil.disk_usage("/dev/shm").used
-    subprocess.run([sys.executable, sys.argv[1], "--dry-run"], check=True)
-    spilled_before = spilled()
     subprocess.run([sys.executable, sys.argv[1]], check=True)
-    assert spilled() == spilled_before
+    assert stats().spilled_bytes_total == 0
     assert all((view == 16 * n).all() for n, view in enumerate(views))
     print(before, shutil.disk_usage("/dev/shm").used)
 """
