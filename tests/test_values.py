@@ -226,3 +226,10 @@ def test_a_model_round_trips(store, torch):
     model = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.BatchNorm1d(300)).eval()
     inputs = torch.ones(2, 300)
     assert torch.equal(through_the_store(store, model)(inputs), model(inputs))
+
+
+def test_an_object_that_outgrows_the_cache_keeps_every_byte(store):
+    noise = np.random.default_rng(0).integers(0, 256, 33 * MIB, np.uint8)
+    parts = [noise[1:], noise[3:20_000], noise[65 : MIB + 2]]
+    assert np.array_equal(store.get(store.put(parts[0])), parts[0])
+    assert all(map(np.array_equal, store.get(store.put(parts)), parts))

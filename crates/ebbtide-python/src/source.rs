@@ -1,6 +1,9 @@
 //! Python memory that is about to be copied into the store.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
+use ebbtide::internal::copy_into_object;
 use numpy::PyUntypedArray;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyBufferError;
@@ -75,20 +78,28 @@ impl<'a, 'py> Source<'a, 'py> {
         }
     }
 
+    /// Fills `range` of `object`.
     #[inline]
-    pub(crate) fn copy_to(&self, py: Python<'_>, destination: &mut [u8]) -> PyResult<()> {
+    pub(crate) fn copy_to(
+        &self,
+        py: Python<'_>,
+        object: &mut [u8],
+        range: Range<usize>,
+    ) -> PyResult<()> {
+        let object_bytes = object.len();
+        let destination = &mut object[range];
         let source = match self {
             Self::Strided(array) => return arrays::copy_strided(array, destination),
             _ => self.contiguous().unwrap_or_default(),
         };
         if source.len() < LONG_COPY_BYTES {
-            destination.copy_from_slice(source);
+            copy_into_object(destination, source, object_bytes);
             return Ok(());
         }
         for (to, from) in
             destination.chunks_mut(COPY_STEP_BYTES).zip(source.chunks(COPY_STEP_BYTES))
         {
-            py.detach(|| to.copy_from_slice(from));
+            py.detach(|| copy_into_object(to, from, object_bytes));
             handle_signals(py)?;
         }
         Ok(())

@@ -89,7 +89,7 @@ pub(crate) fn write_plain(
 ) -> PyResult<RawDraft> {
     let layout = Layout::new(contents, source.len()).copied_from(source.address());
     let mut draft = reserve(py, session, &layout, false, timeout)?;
-    source.copy_to(py, draft.data_mut())?;
+    source.copy_to(py, draft.data_mut(), 0..layout.data.len())?;
     Ok(draft)
 }
 
@@ -148,7 +148,7 @@ pub(crate) fn write_parts(
     let mut draft = reserve(py, session, &plan.layout, false, timeout)?;
     plan.write_index(draft.data_mut());
     for ((source, offset), len) in sources.iter().zip(&plan.offsets).zip(&plan.lens) {
-        source.copy_to(py, &mut draft.data_mut()[*offset..][..*len])?;
+        source.copy_to(py, draft.data_mut(), *offset..offset + len)?;
     }
     Ok(draft)
 }

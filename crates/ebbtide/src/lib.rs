@@ -61,6 +61,7 @@ pub mod internal {
     };
     pub use crate::patience::Patience;
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
+    pub use crate::sys::copy_into_object;
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::table::ObjectId;
     pub use crate::units::{parse_disk_size, parse_duration};

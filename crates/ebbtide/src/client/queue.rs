@@ -72,7 +72,7 @@ impl Queue {
         }
         let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
         let mut draft = self.session().draft(&layout, false, patience)?;
-        draft.data_mut().copy_from_slice(bytes);
+        crate::sys::copy_into_object(draft.data_mut(), bytes, bytes.len());
         self.send(&mut self.prepare(draft, patience)?, patience)
     }
 

@@ -13,7 +13,7 @@ use super::{
 use crate::format::{ArrayHeader, Contents, Layout};
 use crate::patience::{Patience, ROOM_TIMEOUT as DEFAULT_TIMEOUT};
 use crate::protocol::{Address, NamedObject, Stats};
-use crate::{Config, Result};
+use crate::{Config, Result, sys};
 
 /// A connection to a store. It may be cloned, shared between threads, and inherited by `fork`.
 #[derive(Clone, Debug)]
@@ -91,7 +91,7 @@ impl Store {
     pub fn put(&self, bytes: &[u8]) -> Result<Ref> {
         let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
         let mut draft = self.draft(&layout, false)?;
-        draft.copy_from_slice(bytes);
+        sys::copy_into_object(&mut draft, bytes, bytes.len());
         draft.seal()
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod access;
 mod bell;
+mod copy;
 mod file;
 pub(crate) mod futex;
 mod mapping;
@@ -11,6 +12,7 @@ pub(crate) mod socket;
 mod spill_file;
 
 pub(crate) use bell::Bell;
+pub use copy::copy_into_object;
 pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
 pub(crate) use mapping::{HUGE_PAGE_BYTES, Mapping, SharedWords, huge_pages_may_work, page_bytes};
 pub(crate) use presence::{Presence, is_present};
