@@ -1,6 +1,7 @@
 """`ebbtide.Queue`, held to the behaviour of `multiprocessing.Queue`."""
 
 import multiprocessing
+import multiprocessing.reduction
 import os
 import pickle
 import signal
@@ -43,6 +44,25 @@ def test_messages_come_in_order(either):
         queue.put(message)
     assert queue.qsize() == len(messages)
     assert [queue.get() for _ in messages] == messages
+
+
+class _Reduced(int):
+    pass
+
+
+multiprocessing.reduction.register(_Reduced, lambda number: (str, (int(number),)))
+
+
+@pytest.mark.parametrize("padding", [0, 1000])
+def test_reducers_apply_wherever_their_value_hides_among_plain_ones(either, padding):
+    queue, plain = either(), [None, True, 1.5, b"x", pattern, *range(padding)]
+    for hide in [lambda x: (1, [x]), lambda x: {x: 1}, lambda x: {"a": {1: x}}, lambda x: {x}]:
+        queue.put([plain, hide(_Reduced(7))])
+        assert queue.get() == [plain, hide("7")]
+    plain.append(plain)
+    queue.put(plain)
+    received = queue.get()
+    assert received[-1] is received
 
 
 @pytest.mark.parametrize("maxsize", [0, -1])

@@ -109,6 +109,8 @@ class Parcel:
                 continue  # It ends with the lane anyway.
 
     def pickle(self, value: object) -> memoryview:
+        if _native.is_built_in(value):
+            return memoryview(pickle.dumps(value, self._protocol))
         file = io.BytesIO()
         pickler = pickle.Pickler(file, self._protocol)
         reducers: dict[type, Any] = copyreg.dispatch_table | _STOCK_REDUCERS

@@ -3,6 +3,7 @@
 mod allocator;
 mod arrays;
 mod buffer;
+mod builtins;
 mod calls;
 mod channel;
 mod draft;
@@ -47,6 +48,7 @@ mod _native {
     use super::{
         allocator::{numpy_handler, set_numpy_handler},
         buffer::Buffer,
+        builtins::is_built_in,
         channel::Channel,
         draft::Draft,
         heap::{note_batch, share_one_arena},

@@ -1,0 +1,49 @@
+//! Spotting small messages that no reducer has a say in, which then need no pickler of ours.
+
+use std::sync::OnceLock;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+
+use crate::calls::cached;
+
+/// Bounds the time and the depth of a look, and ends a cycle.
+const MOST_VALUES: usize = 64;
+
+/// Whether `value` is small, and all of types that `pickle` writes without asking any table.
+#[pyfunction]
+pub(crate) fn is_built_in(value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static FUNCTION: OnceLock<Py<PyAny>> = OnceLock::new();
+    let py = value.py();
+    let function =
+        cached(py, &FUNCTION, || Ok(py.import("types")?.getattr("FunctionType")?.unbind()))?;
+    Ok(Look { function, values_left: MOST_VALUES }.accepts(value))
+}
+
+struct Look<'a> {
+    function: &'a Py<PyAny>,
+    values_left: usize,
+}
+
+impl Look<'_> {
+    /// Runs no Python code, so no container changes meanwhile.
+    fn accepts(&mut self, value: &Bound<'_, PyAny>) -> bool {
+        let Some(left) = self.values_left.checked_sub(1) else { return false };
+        self.values_left = left;
+        if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+            tuple.iter_borrowed().all(|item| self.accepts(&item))
+        } else if let Ok(list) = value.cast_exact::<PyList>() {
+            list.iter().all(|item| self.accepts(&item))
+        } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+            dict.iter().all(|(key, item)| self.accepts(&key) && self.accepts(&item))
+        } else {
+            value.is_exact_instance_of::<PyInt>()
+                || value.is_exact_instance_of::<PyString>()
+                || value.is_exact_instance_of::<PyFloat>()
+                || value.is_exact_instance_of::<PyBool>()
+                || value.is_exact_instance_of::<PyBytes>()
+                || value.is_none()
+                || value.get_type().is(self.function)
+        }
+    }
+}
