@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::OnceLock;
 
-use numpy::npyffi::{self, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API};
+use numpy::npyffi::{self, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
@@ -142,11 +142,12 @@ unsafe fn new_array<'py, Side>(
     flags: c_int,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = dtype.py();
+    let ndarray = numpy(py)?.ndarray.as_ptr().cast();
     // SAFETY: NumPy copies the shape, and takes over our reference to the dtype.
     unsafe {
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
-            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            ndarray,
             dtype.into_dtype_ptr(),
             shape.len() as c_int,
             shape.as_ptr().cast_mut().cast(),

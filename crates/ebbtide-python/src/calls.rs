@@ -93,6 +93,11 @@ impl<T> OrRaise<T> for ebbtide::Result<T> {
 pub(crate) fn duration(what: &str, seconds: Option<f64>) -> PyResult<Option<Duration>> {
     match seconds {
         None => Ok(None),
+        // The usual defaults, since converting a float takes a noticeable part of a small put.
+        Some(0.0) => Ok(NO_WAIT),
+        Some(DEFAULT_TIMEOUT_SECONDS) => {
+            Ok(Some(Duration::from_secs(DEFAULT_TIMEOUT_SECONDS as u64)))
+        }
         Some(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
         Some(seconds) => Err(errors::InvalidInput::new_err(format!(
             "{what} must be None or a number of seconds from 0 up, not {seconds}"

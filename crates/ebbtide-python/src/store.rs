@@ -56,7 +56,7 @@ impl Store {
         Self { session: Mutex::new(Some(session)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn session(&self) -> PyResult<Arc<Session>> {
         let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).clone();
         session
@@ -107,11 +107,15 @@ impl Store {
         let py = value.py();
         let plain = values::with_plain(value, |contents, source| {
             allocator::send_loan(&session, source, contents).map_or_else(
-                || values::write_plain(py, &session, contents, source, timeout)?.seal().or_raise(),
+                || {
+                    values::write_plain(py, &session, contents, source, timeout)?
+                        .into_ref()
+                        .or_raise()
+                },
                 Ok,
             )
         });
-        let pickled = || write_pickled(&session, value, timeout)?.seal().or_raise();
+        let pickled = || write_pickled(&session, value, timeout)?.into_ref().or_raise();
         naming.apply(py, plain.unwrap_or_else(pickled)?)
     }
 

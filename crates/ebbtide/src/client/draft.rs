@@ -146,6 +146,17 @@ impl RawDraft {
         self.is_sealed = true;
         self.held.seal(&mut local).map(Ref)
     }
+
+    /// Seals a draft that has no further use.
+    #[inline]
+    pub fn into_ref(mut self) -> Result<Ref> {
+        if self.is_sealed || self.exposure.is_some() {
+            return self.seal();
+        }
+        self.held.session.check_keeper()?;
+        self.held.turn_into_ref()?;
+        Ok(Ref(self.held))
+    }
 }
 
 /// Bytes to fill in place, which nobody else can see until they are sealed.
@@ -156,8 +167,8 @@ pub struct Draft(pub(super) RawDraft);
 
 impl Draft {
     /// Makes the object immutable and available.
-    pub fn seal(mut self) -> Result<Ref> {
-        self.0.seal()
+    pub fn seal(self) -> Result<Ref> {
+        self.0.into_ref()
     }
 }
 

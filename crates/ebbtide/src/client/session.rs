@@ -269,6 +269,17 @@ impl Held {
         local.holdings.entry(self.id.slot()).add(Hold::Ref);
         Ok(Self { session: self.session.clone(), id: self.id, hold: Hold::Ref })
     }
+
+    /// As `seal` and then a drop, in one turn of the lock.
+    #[inline]
+    pub(super) fn turn_into_ref(&mut self) -> Result<()> {
+        let mut local = self.session.lock();
+        self.session.slot(self.id)?.seal(local.member_id()?);
+        local.holdings.entry(self.id.slot()).add(Hold::Ref);
+        self.session.release(&mut local, self.id, self.hold);
+        self.hold = Hold::Ref;
+        Ok(())
+    }
 }
 
 impl Clone for Held {
