@@ -99,8 +99,11 @@ install: .venv/installed
 	$(INSTALL) --no-compile-bytecode --target $(@D) 'pathwaysutils[gke]==0.1.14'
 	touch $@
 
+# Plasma and Vineyard need other versions of NumPy and Arrow, so they lie apart.
 .venv/peers: benches/requirements.txt .venv/tools
 	$(INSTALL) -r $<
+	$(INSTALL) --target .venv/plasma pyarrow==11.0.0 'numpy<2'
+	$(INSTALL) --target .venv/vineyard vineyard==0.24.2 setuptools==69.5.1
 	touch $@
 
 # An API server and etcd for tests/k8s, which skips what needs them if they are not there.

@@ -12,6 +12,9 @@ BOXED = Path(__file__).resolve().parent.parent / "scripts" / "boxed"
 BENCHMARKS = {
     "small": "objects",
     "large": "objects",
+    "stores": "rivals",
+    "rust": "in_rust",
+    "members": "crowds",
     "queue": "queues",
     "cold": "objects",
     "memory": "footprint",
