@@ -66,29 +66,36 @@ def large() -> None:
 
 
 def cold() -> None:
-    heading("Putting into cold memory", "Times faster")
-    store, array = ebbtide.connect(), array_at(GIB, 16)
+    heading("Putting 1 GiB into cold memory", "Times faster")
+    store, whole = ebbtide.connect(), array_at(GIB, 16)
 
-    def ours() -> float:
+    def ours(pieces: list[np.ndarray]) -> float:
         started = time.perf_counter()
-        ref = store.put(array)
+        refs = [store.put(piece) for piece in pieces]
         seconds = time.perf_counter() - started
-        del ref
+        del refs
         store.trim()
         return seconds
 
-    def theirs() -> float:
-        started = time.perf_counter()
-        segment = shared_memory.SharedMemory(create=True, size=GIB)
-        np.copyto(np.ndarray(GIB, np.uint8, segment.buf), array)
+    def theirs(pieces: list[np.ndarray]) -> float:
+        started, segments = time.perf_counter(), []
+        for piece in pieces:
+            segments.append(shared_memory.SharedMemory(create=True, size=piece.nbytes))
+            np.copyto(np.ndarray(piece.nbytes, np.uint8, segments[-1].buf), piece)
+            segments[-1].close()
         seconds = time.perf_counter() - started
-        segment.close()
-        segment.unlink()
+        for segment in segments:
+            segment.unlink()
         return seconds
 
-    # Back to back and without the first: a virtual machine is slow to give untouched memory.
-    mine, other = (statistics.median([run() for _ in range(6)][1:]) for run in (ours, theirs))
-    row("1 GiB", time_text(mine), f"shared_memory {time_text(other)}", other / mine, ">= 3")
+    for nbytes in (GIB, MIB, 64 * KIB):
+        pieces = np.split(whole, GIB // nbytes)
+        # Back to back and without the first: a virtual machine is slow to give untouched memory.
+        mine, other = (
+            statistics.median([run(pieces) for _ in range(6)][1:]) for run in (ours, theirs)
+        )
+        peer, target = f"shared_memory {time_text(other)}", ">= 3" if nbytes == GIB else ""
+        row(f"In objects of {size_text(nbytes)}", time_text(mine), peer, other / mine, target)
 
 
 def many() -> None:
