@@ -42,9 +42,10 @@ def fill(path, nbytes):
 
 def cache_file(nbytes):
     """Reading a hole in a file on disk fills the page cache, and writes nothing."""
+    on_disk = str(ROOT) if os.access(ROOT, os.W_OK) else "/tmp"
     return f"""
         import tempfile
-        cached = tempfile.TemporaryFile(dir={str(ROOT)!r}); cached.truncate({nbytes})
+        cached = tempfile.TemporaryFile(dir={on_disk!r}); cached.truncate({nbytes})
         for _ in range(2):
             cached.seek(0)
             while cached.read(1 << 20): pass

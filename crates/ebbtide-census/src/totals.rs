@@ -132,8 +132,7 @@ impl Enclosure {
             .iter()
             .filter(|cgroup| cgroup.usage_bytes().is_some())
             .min_by_key(|cgroup| cgroup.limit_bytes().unwrap_or(u64::MAX))?;
-        // Only the root of a v1 hierarchy has this file, and the root is the machine.
-        if cgroup.directory.join("release_agent").exists() {
+        if cgroup.is_v1_root() {
             return None;
         }
         let mut totals = Totals::of_cgroup(cgroup)?;

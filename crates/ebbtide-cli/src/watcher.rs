@@ -65,7 +65,19 @@ pub(crate) fn watch(name: &str, summary: Option<Summary>) -> io::Result<()> {
         if let Some(summary) = summary {
             watcher.summarise(summary);
         }
+        if pid.is_init() {
+            linger(&reports);
+        }
     })
+}
+
+/// PID 1 has adopted us, and its `wait` would take our exit for that of a child of its own. The
+/// kernel ends us with it.
+fn linger(reports: &UnixDatagram) -> ! {
+    let _ = reports.shutdown(std::net::Shutdown::Read);
+    loop {
+        std::thread::park();
+    }
 }
 
 impl Watcher<'_> {

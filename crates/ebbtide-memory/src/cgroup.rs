@@ -32,6 +32,8 @@ const V2: Vocabulary = Vocabulary {
 pub struct Cgroup {
     pub directory: PathBuf,
     pub is_v1: bool,
+    /// Whether it is the top of its mount, which in a container hides the cgroups above.
+    is_outermost: bool,
 }
 
 impl Cgroup {
@@ -54,13 +56,20 @@ impl Cgroup {
         };
         let mountinfo = read_text(&root.join("proc/self/mountinfo"))?;
         let mounts: Vec<_> = mountinfo.lines().filter_map(|line| mount(line, is_v1)).collect();
+        let directory_of = |point: &str| root.join(point.trim_start_matches('/'));
         let (point, below) = mounts
             .iter()
-            .find_map(|(top, point)| Some((point, Path::new(path).strip_prefix(top).ok()?)))
+            .filter_map(|(top, point)| Some((point, Path::new(path).strip_prefix(top).ok()?)))
+            // A mount stays listed when another covers it.
+            .find(|(point, below)| directory_of(point).join(below).is_dir())
             // A container may be shown a path from outside its own mount.
             .or_else(|| Some((&mounts.first()?.1, Path::new(""))))?;
-        let top = root.join(point.trim_start_matches('/'));
-        Some(below.ancestors().map(|part| Self { directory: top.join(part), is_v1 }).collect())
+        let cgroup = |part: &Path| Self {
+            directory: directory_of(point).join(part),
+            is_v1,
+            is_outermost: part.as_os_str().is_empty(),
+        };
+        Some(below.ancestors().map(cgroup).collect())
     }
 
     fn vocabulary(&self) -> &'static Vocabulary {
@@ -74,7 +83,20 @@ impl Cgroup {
 
     pub fn limit_bytes(&self) -> Option<u64> {
         let limits = self.vocabulary().limits.iter().filter_map(|file| self.number(file));
-        limits.min().filter(|limit| *limit < UNLIMITED_FROM_BYTES)
+        limits.chain(self.hidden_limit_bytes()).min().filter(|limit| *limit < UNLIMITED_FROM_BYTES)
+    }
+
+    /// The least limit of the ancestors that are out of sight. Only v1 tells it.
+    fn hidden_limit_bytes(&self) -> Option<u64> {
+        let has_hidden_ancestors = self.is_v1 && self.is_outermost && !self.is_v1_root();
+        let stat =
+            has_hidden_ancestors.then(|| read_text(&self.directory.join("memory.stat")))??;
+        field(&stat, "hierarchical_memory_limit")
+    }
+
+    /// The root is the machine, and only it has this file.
+    pub fn is_v1_root(&self) -> bool {
+        self.directory.join("release_agent").exists()
     }
 
     pub fn usage_bytes(&self) -> Option<u64> {
@@ -86,7 +108,9 @@ impl Cgroup {
         let (limit, usage) = (self.limit_bytes()?, self.usage_bytes()?);
         let stat = read_text(&self.directory.join("memory.stat")).unwrap_or_default();
         let cache = self.vocabulary().reclaimable.iter().filter_map(|key| field(&stat, key));
-        let pinned = cache.fold(usage, u64::saturating_sub);
+        // v2 only. Reading a million files leaves a gigabyte of these, not all of which can go.
+        let inodes_and_names = field(&stat, "slab_reclaimable").map(|bytes| bytes / 2);
+        let pinned = cache.chain(inodes_and_names).fold(usage, u64::saturating_sub);
         Some(Headroom::less_margin(limit.saturating_sub(pinned), limit, true))
     }
 }

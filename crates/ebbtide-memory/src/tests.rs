@@ -78,6 +78,36 @@ fn v1_in_a_container_whose_mount_starts_at_its_own_cgroup() {
 }
 
 #[test]
+fn v1_heeds_the_limit_of_an_ancestor_that_is_out_of_sight_under_a_covered_mount() {
+    let headroom = read_tree(&[
+        MEMINFO,
+        ("proc/self/cgroup", "4:memory:/task/box\n"),
+        (
+            "proc/self/mountinfo",
+            "1 0 0:1 / /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n\
+             2 1 0:1 /task/box /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n",
+        ),
+        ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n"),
+        ("sys/fs/cgroup/memory/memory.usage_in_bytes", "104857600\n"),
+        ("sys/fs/cgroup/memory/memory.stat", "hierarchical_memory_limit 536870912\n"),
+    ]);
+    assert_eq!(headroom.free_bytes, (512 - 100 - 32) * MIB);
+}
+
+#[test]
+fn v2_counts_half_of_the_kernels_caches_as_free() {
+    let headroom = read_tree(&[
+        MEMINFO,
+        V2_MOUNT,
+        ("proc/self/cgroup", "0::/\n"),
+        ("sys/fs/cgroup/memory.max", "536870912\n"),
+        ("sys/fs/cgroup/memory.current", "536870912\n"),
+        ("sys/fs/cgroup/memory.stat", "slab_reclaimable 419430400\nslab 429430400\n"),
+    ]);
+    assert_eq!(headroom.free_bytes, (200 - 32) * MIB);
+}
+
+#[test]
 fn missing_files_do_not_stop_the_store() {
     assert_eq!(read_tree(&[]), Headroom::UNKNOWN);
 }

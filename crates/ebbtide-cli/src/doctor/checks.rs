@@ -60,9 +60,9 @@ pub(super) fn run_all(launcher: &Launcher) -> Vec<Check> {
         ("descriptors", descriptors()),
     ];
     match try_a_store(launcher) {
-        Ok(has_huge_pages) => outcomes.extend([
-            ("store", (Status::Ok, "starts, and gives back what it is given".into(), None)),
-            ("huge pages", huge_pages(has_huge_pages)),
+        Ok(trial) => outcomes.extend([
+            ("store", working_store(trial.returns_memory)),
+            ("huge pages", huge_pages(trial.has_huge_pages)),
         ]),
         Err(why) => outcomes.push(("store", (Status::Fail, why.to_string(), None))),
     }
@@ -133,8 +133,12 @@ fn descriptors() -> Outcome {
     }
 }
 
-/// Whether the store's memory came in huge pages.
-fn try_a_store(launcher: &Launcher) -> Result<bool, Box<dyn std::error::Error>> {
+struct Trial {
+    has_huge_pages: bool,
+    returns_memory: bool,
+}
+
+fn try_a_store(launcher: &Launcher) -> Result<Trial, Box<dyn std::error::Error>> {
     let (config, patience) = (Config::default(), Patience::of(TRIAL_TIMEOUT));
     let session = Job::new(config.clone())?.start_store(config, launcher, patience)?;
     let store = Store::from_session(session).with_timeout(TRIAL_TIMEOUT);
@@ -145,7 +149,18 @@ fn try_a_store(launcher: &Launcher) -> Result<bool, Box<dyn std::error::Error>> 
         return Err("gave back other bytes than it was given".into());
     }
     let rollup = read_text(Path::new("/proc/self/smaps_rollup")).unwrap_or_default();
-    Ok(field(&rollup, "ShmemPmdMapped:").is_some_and(|kib| kib >= 2 * MIB / 1024))
+    let has_huge_pages = field(&rollup, "ShmemPmdMapped:").is_some_and(|kib| kib >= 2 * MIB / 1024);
+    drop(view);
+    store.trim()?;
+    Ok(Trial { has_huge_pages, returns_memory: store.stats()?.backed_bytes < TRIAL_BYTES as u64 })
+}
+
+fn working_store(returns_memory: bool) -> Outcome {
+    if returns_memory {
+        return (Status::Ok, "starts, and gives back what it is given".into(), None);
+    }
+    let detail = "works, but keeps its peak: this kernel or sandbox punches no holes in files.";
+    (Status::Warn, detail.into(), None)
 }
 
 fn huge_pages(are_available: bool) -> Outcome {
@@ -155,6 +170,10 @@ fn huge_pages(are_available: bool) -> Outcome {
     let setting = read_text(Path::new("/sys/kernel/mm/transparent_hugepage/shmem_enabled"));
     let why = match setting {
         Some(setting) if setting.contains("[deny]") => "shmem_enabled is \"deny\" on the host",
+        Some(setting) if !setting.contains("[never]") && !setting.contains("[advise]") => {
+            let detail = "the host imposes them, so the store takes only those that it fills.";
+            return (Status::Note, detail.into(), None);
+        }
         _ => "they take Linux 6.1, transparent huge pages, and unfragmented memory",
     };
     (Status::Note, format!("none, so new memory is slower: {why}."), None)

@@ -227,7 +227,8 @@ impl Session {
             Limit::Headroom => format!("the machine's memory ({capacity}) leaves {room}"),
             Limit::Objects { count } => format!("the store has its limit of {count} objects"),
             Limit::Arena { bytes } => {
-                format!("the store's address range ({}) has no gap that large", Size(bytes))
+                let range = format!("the store's address range ({})", Size(bytes));
+                format!("{range}, which `ulimit -v` and `-f` also bound, has no gap that large")
             }
         };
         let mut message = format!("cannot place {}: {cause}.", Size(bytes));

@@ -187,7 +187,8 @@ fn launch(launcher: &Launcher, listener: OwnedFd, orders: &Orders) -> Result<()>
         .env_remove("LD_PRELOAD")
         .process_group(0)
         .stdin(listener)
-        .stdout(Stdio::null())
+        // Nothing is written to it, and a jail may have no /dev/null.
+        .stdout(Stdio::piped())
         .spawn()
         .map_err(|error| failed(&error))?;
     match child.wait() {

@@ -6,24 +6,27 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-pub(crate) const HUGE_PAGE_BYTES: u64 = 2 << 20;
+use super::file::allocate;
+use super::huge_pages::{self, HUGE_PAGE_BYTES, huge_pages_may_work};
+
 const MADV_COLLAPSE: i32 = 25;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-static COLLAPSE_UNSUPPORTED: AtomicBool = AtomicBool::new(false);
-
+/// Before Linux 6.4, rustix reads this from a file in `/proc`, and panics in a process that has
+/// changed its user and may no longer open that.
+#[inline]
 pub(crate) fn page_bytes() -> u64 {
-    rustix::param::page_size() as u64
-}
-
-pub(crate) fn huge_pages_may_work() -> bool {
-    page_bytes() == 4096 && !COLLAPSE_UNSUPPORTED.load(Relaxed)
+    static BYTES: AtomicU64 = AtomicU64::new(0);
+    if BYTES.load(Relaxed) == 0 {
+        // SAFETY: it takes no pointer, and cannot fail for this name.
+        BYTES.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64, Relaxed);
+    }
+    BYTES.load(Relaxed)
 }
 
 /// A range of address space that is unmapped on drop. It hands out raw pointers only.
@@ -54,7 +57,7 @@ impl Mapping {
             let _ = mm::munmap(start.byte_add(bytes as usize), HUGE_PAGE_BYTES as usize - before);
             let mapping = Self { start: start.cast(), bytes };
             mm::mmap(start, bytes as usize, protection, MapFlags::SHARED | MapFlags::FIXED, fd, 0)?;
-            mapping.hint(&(0..bytes), Advice::LinuxDontDump);
+            mapping.mark_shared(&(0..bytes));
             Ok(mapping)
         }
     }
@@ -116,9 +119,16 @@ impl Mapping {
         unsafe { mm::mmap(start, bytes, READ_WRITE, sharing | MapFlags::FIXED, fd, pages.start)? };
         if !private {
             // Matching its neighbours' flags lets the kernel merge the range back into them.
-            self.hint(pages, Advice::LinuxDontDump);
+            self.mark_shared(pages);
         }
         Ok(())
+    }
+
+    fn mark_shared(&self, pages: &Range<u64>) {
+        self.hint(pages, Advice::LinuxDontDump);
+        if huge_pages::are_imposed() {
+            self.hint(pages, Advice::LinuxNoHugepage);
+        }
     }
 
     pub(crate) fn set_inherited(&self, inherited: bool) -> io::Result<()> {
@@ -131,17 +141,29 @@ impl Mapping {
         let first_huge = pages.start.next_multiple_of(HUGE_PAGE_BYTES);
         let huge = first_huge..pages.end - pages.end % HUGE_PAGE_BYTES;
         if huge.start < huge.end && huge_pages_may_work() {
-            self.collapse(&huge);
+            if huge_pages::are_imposed() {
+                // Our mappings have opted out, and this goes through none.
+                let _optional = allocate(fd, &huge);
+            } else {
+                self.collapse(&huge);
+            }
         }
         match self.advise(pages, Advice::LinuxPopulateWrite) {
             // Before Linux 5.14, or refused by a sandbox.
-            Err(Errno::INVAL | Errno::NOSYS | Errno::PERM) => {
-                Ok(rustix::io::retry_on_intr(|| {
-                    let bytes = pages.end - pages.start;
-                    rustix::fs::fallocate(fd, FallocateFlags::empty(), pages.start, bytes)
-                })?)
+            Err(Errno::INVAL | Errno::NOSYS | Errno::PERM) if huge_pages::are_imposed() => {
+                self.touch(pages);
+                Ok(())
             }
+            Err(Errno::INVAL | Errno::NOSYS | Errno::PERM) => allocate(fd, pages),
             result => Ok(result?),
+        }
+    }
+
+    /// Backs just these pages, where `fallocate` would round up to huge ones.
+    fn touch(&self, pages: &Range<u64>) {
+        for start in pages.clone().step_by(page_bytes() as usize) {
+            // SAFETY: the byte is mapped and readable, and nobody writes a page before it is backed.
+            unsafe { self.address(&(start..start + 1)).read_volatile() };
         }
     }
 
@@ -153,12 +175,8 @@ impl Mapping {
         }
         let (start, bytes) = self.span(huge);
         // SAFETY: the range is ours, and collapsing keeps its contents.
-        if unsafe { libc::madvise(start, bytes, MADV_COLLAPSE) } != 0 {
-            let errno = io::Error::last_os_error().raw_os_error();
-            if matches!(errno, Some(libc::EINVAL | libc::ENOSYS | libc::EPERM)) {
-                COLLAPSE_UNSUPPORTED.store(true, Relaxed);
-            }
-        }
+        let has_failed = unsafe { libc::madvise(start, bytes, MADV_COLLAPSE) } != 0;
+        huge_pages::note_collapse(io::Error::last_os_error().raw_os_error().filter(|_| has_failed));
     }
 
     /// Maps warm pages in one call, which is several times faster than faulting on each write.

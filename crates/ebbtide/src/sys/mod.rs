@@ -5,6 +5,7 @@ mod bell;
 mod copy;
 mod file;
 pub(crate) mod futex;
+mod huge_pages;
 mod mapping;
 mod presence;
 pub mod process;
@@ -14,7 +15,8 @@ mod spill_file;
 pub(crate) use bell::Bell;
 pub use copy::copy_into_object;
 pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
-pub(crate) use mapping::{HUGE_PAGE_BYTES, Mapping, SharedWords, huge_pages_may_work, page_bytes};
+pub(crate) use huge_pages::{HUGE_PAGE_BYTES, huge_pages_may_work};
+pub(crate) use mapping::{Mapping, SharedWords, page_bytes};
 pub(crate) use presence::{Presence, is_present};
 pub(crate) use spill_file::SpillFile;
 

@@ -31,6 +31,10 @@ impl Presence {
                 Ok(_) => _ = lock(own.as_fd(), libc::F_OFD_SETLK, libc::F_UNLCK, byte)?,
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
                 }
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                    let why = "this kernel or sandbox has no open file description locks";
+                    return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+                }
                 Err(error) => return Err(error),
             }
         }

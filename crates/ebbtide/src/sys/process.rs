@@ -34,8 +34,10 @@ impl ProcessId {
     pub fn is_running(&self) -> bool {
         match start_ticks(self.pid) {
             Ok(ticks) => ticks == self.start_ticks,
-            // Running out of descriptors says nothing about the process.
-            Err(error) => matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)),
+            // Running out of descriptors or memory says nothing about the process.
+            Err(error) => {
+                matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+            }
         }
     }
 
@@ -92,7 +94,8 @@ pub(crate) fn own_label() -> String {
 /// The orphan keeps the descriptors in `keep` and no others. Fails unless the caller has just
 /// one thread, because only then may a forked child run ordinary code.
 pub fn run_detached(keep: &[BorrowedFd<'_>], work: impl FnOnce()) -> io::Result<()> {
-    if fs::read_dir("/proc/self/task")?.count() != 1 {
+    let no_proc = |error| io::Error::other(format!("is /proc mounted? {error}"));
+    if fs::read_dir("/proc/self/task").map_err(no_proc)?.count() != 1 {
         return Err(io::Error::other("cannot detach from a process with several threads"));
     }
     let keep: Vec<_> = keep.iter().map(AsRawFd::as_raw_fd).collect();
@@ -134,9 +137,10 @@ unsafe fn close_all_but(keep: &[RawFd]) {
         for fd in open.into_iter().filter(|fd| !keep.contains(fd)) {
             libc::close(fd);
         }
-        // Plug the standard streams, so that no file that we open takes their place.
+        // Plug the standard streams, so that no file that we open takes their place. A jail may
+        // have no /dev/null.
         for _ in (0..3).filter(|fd| !keep.contains(fd)) {
-            libc::open(c"/dev/null".as_ptr(), libc::O_RDWR);
+            libc::open(c"/".as_ptr(), libc::O_PATH);
         }
     }
 }
