@@ -193,7 +193,10 @@ impl<'a> Layout<'a> {
         };
         let fits =
             header.magic == MAGIC && start.is_multiple_of(ALIGNMENT) && data.end <= object.len();
-        Ok(Self { contents: contents.filter(|_| fits).ok_or_else(damaged)?, data })
+        // The data may be handed out writable, so it must not include the header.
+        let is_sound =
+            |contents: &Contents<'_>| fits && Layout::new(*contents, 0).data.start <= start;
+        Ok(Self { contents: contents.filter(is_sound).ok_or_else(damaged)?, data })
     }
 }
 
@@ -234,6 +237,13 @@ mod tests {
         let mut object = matrix();
         object.as_mut_bytes()[2] = 9;
         assert!(Layout::read(object.as_bytes()).unwrap_err().to_string().contains("version 9"));
+    }
+
+    #[test]
+    fn data_never_overlaps_the_header() {
+        let mut object = matrix();
+        object.as_mut_bytes()[4] = 0;
+        assert!(Layout::read(object.as_bytes()).is_err());
     }
 
     proptest! {
