@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
+.PHONY: demo test test-rust test-model test-python fuzz packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -21,6 +21,20 @@ test-rust:
 test-model:
 	RUSTFLAGS="--cfg loom" cargo test --locked -p ebbtide --lib --target-dir target/loom \
 		$(CARGO_TEST_FLAGS) table::model
+
+# The sanitizers would need nightly Rust, and these parsers have no unsafe code for them to watch.
+TARGETS ?= $(notdir $(wildcard fuzz/seeds/*))
+SECONDS ?= 90
+fuzz: .venv/bin/cargo-fuzz
+	for target in $(TARGETS); do \
+		mkdir -p fuzz/corpus/$$target; \
+		$< run --dev --sanitizer none $$target $(or $(INPUT),fuzz/corpus/$$target fuzz/seeds/$$target) -- \
+			-max_total_time=$(SECONDS) -max_len=1024 -timeout=20 -print_final_stats=1 \
+			$$(find fuzz -maxdepth 1 -name $$target.dict -printf -dict=%p) || exit; \
+	done
+
+.venv/bin/cargo-fuzz: | .venv/tools
+	cargo install --quiet --locked --debug --root .venv cargo-fuzz@0.13.2
 
 # These judge deadlines and the machine's memory, so nothing runs beside them.
 ALONE := $(wildcard tests/test_p[1-6]_*.py) tests/memory

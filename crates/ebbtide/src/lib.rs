@@ -27,6 +27,8 @@ mod client;
 mod error;
 #[cfg(not(all(test, loom)))]
 mod format;
+#[cfg(any(fuzzing, all(test, not(loom))))]
+pub mod fuzzing;
 #[cfg(not(all(test, loom)))]
 mod keeper;
 mod patience;

@@ -11,6 +11,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub use self::core::Quota;
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::core::sim::mischief;
 pub use driver::{Node, Plan, Server, SpillPlan, TenantPlan, become_private_keeper};
 pub(crate) use driver::{ORDERS_VARIABLE, Orders};
 

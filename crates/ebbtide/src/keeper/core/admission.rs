@@ -87,14 +87,14 @@ impl<H: Host> Keeper<'_, H> {
 
     /// The nearer of the store's limit and the writer's headroom, and the room under it.
     fn room(&self, request: &Allocation) -> (Limit, u64) {
-        let committed = self.space.committed_bytes();
+        let stuck_bytes = self.stuck_bytes();
+        let committed = self.space.committed_bytes() + stuck_bytes;
         let headroom = request.room.free_bytes.saturating_add(request.room.arena_backed_bytes);
         // What has been punched since the reading may have been another cgroup's.
         let most = if self.has_several_payers { request.room.free_bytes } else { u64::MAX };
         let headroom = (Limit::Headroom, headroom.saturating_sub(committed).min(most));
         let Some(bytes) = self.limit_bytes else { return headroom };
-        let left =
-            bytes.saturating_sub(self.used_bytes() + self.stuck_bytes() + TABLE_GROWTH_BYTES);
+        let left = bytes.saturating_sub(self.used_bytes() + stuck_bytes + TABLE_GROWTH_BYTES);
         if left <= headroom.1 { (self.own_limit(bytes), left) } else { headroom }
     }
 
@@ -192,7 +192,11 @@ impl<H: Host> Keeper<'_, H> {
         Some(id)
     }
 
+    /// No limit on memory refuses a scope its slot, so that a job can join a store that is full.
     pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Refusal> {
+        if !self.ledger.has_vacancy() {
+            self.gather();
+        }
         self.grant_slot(Block::new(0, 0, member, Payer::default()), false).ok_or_else(|| {
             Refusal::Full(format!("the store has its limit of {} objects", self.ledger.capacity()))
         })

@@ -19,6 +19,8 @@ mod restoring;
 mod retention;
 mod returning;
 mod runs;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod sim;
 mod space;
 mod spilling;
 mod tenancy;

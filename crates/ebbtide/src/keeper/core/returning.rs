@@ -30,6 +30,8 @@ pub(super) struct Audit {
     due: Millis,
     interval_ms: Millis,
     table_bytes: u64,
+    /// Whether a punch has failed since the last audit.
+    has_failed: bool,
     next_stuck_punch: Millis,
 }
 
@@ -82,7 +84,7 @@ impl<H: Host> Keeper<'_, H> {
     }
 
     /// The disk pins the huge pages that it works on, so in a store that spills a punch often
-    /// frees nothing. What is left counts against the limit until it has gone.
+    /// frees nothing. What is left counts against every limit until it has gone.
     pub(super) fn stuck_bytes(&self) -> u64 {
         if self.spills.is_some() { self.excess_bytes() } else { 0 }
     }
@@ -99,13 +101,14 @@ impl<H: Host> Keeper<'_, H> {
         self.space.fence_cold(reach, &mut self.to_punch);
     }
 
-    /// A punch frees nothing of a huge page that is in use elsewhere just then, and a stale id
-    /// can back a page of the table again. So check, ever more rarely while it does not help.
+    /// A punch can fail, or free nothing of a huge page that is in use elsewhere just then, and a
+    /// stale id can back a page of the table again. So check, ever more rarely while that is vain.
     pub(super) fn audit(&mut self) {
         if self.now < self.audit.due || self.punches_running > 0 || !self.to_punch.is_empty() {
             return;
         }
-        let interval_ms = if self.excess_bytes() > TOLERANCE_BYTES {
+        let has_failed = std::mem::take(&mut self.audit.has_failed);
+        let interval_ms = if has_failed || self.excess_bytes() > TOLERANCE_BYTES {
             self.punch_again();
             2 * self.audit.interval_ms
         } else {
@@ -114,7 +117,7 @@ impl<H: Host> Keeper<'_, H> {
         self.audit.interval_ms = interval_ms.clamp(RECHECK_MS.start, RECHECK_MS.end);
         self.audit.due = self.now + self.audit.interval_ms;
         let table_bytes = self.host.table_backed_bytes();
-        if table_bytes > self.audit.table_bytes + TOLERANCE_BYTES {
+        if has_failed || table_bytes > self.audit.table_bytes + TOLERANCE_BYTES {
             self.ledger.suspect_all_empty();
             self.audit.table_bytes = table_bytes;
         }
@@ -140,6 +143,7 @@ impl<H: Host> Keeper<'_, H> {
     pub(crate) fn punched(&mut self, now: Millis, punch: Punch) {
         self.now = now;
         self.punches_running -= 1;
+        self.audit.has_failed |= punch.has_failed;
         for pages in punch.arena {
             if !punch.has_failed {
                 self.note_punched(&pages);

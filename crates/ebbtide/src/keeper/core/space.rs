@@ -60,6 +60,11 @@ impl Space {
         self.page_bytes
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn free(&self) -> &Runs {
+        &self.free
+    }
+
     pub(super) fn base_retention_ms(&self) -> Millis {
         self.retention.base_ms()
     }

@@ -3,12 +3,13 @@
 mod admission;
 mod custody;
 mod hostile;
-mod model;
 mod origins;
 mod pins;
 mod report;
 mod retention;
-mod sim;
+mod seeds;
+mod simulation;
 mod spilling;
-mod steps;
 mod tenants;
+
+use super::sim;

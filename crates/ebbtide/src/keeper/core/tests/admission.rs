@@ -1,6 +1,6 @@
 //! P1: pages are granted within every limit, and backed before they are written.
 
-use super::sim::{PAGE, SLOTS, Sim};
+use super::sim::{Call, HEADER_BYTES, PAGE, SLOTS, Sim};
 use crate::keeper::Config;
 use crate::keeper::core::Host;
 use crate::protocol::{Allocation, Limit, Reply, Request};
@@ -214,4 +214,27 @@ fn an_idle_keeper_does_not_scan() {
     sim.advance(60_000);
     assert_eq!((sim.backed_bytes(), sim.kernel().headroom_reads.get()), (MIB, reads));
     assert_eq!(sim.keeper.next_tick() - sim.keeper.ticked_at, 250);
+}
+
+#[test]
+fn a_scope_gets_the_slot_of_an_idle_block() {
+    let mut sim = Sim::new(Config::default());
+    let member = sim.join();
+    sim.burst(member, PAGE, SLOTS.into());
+    assert!(sim.open_scope(member).is_some());
+}
+
+#[test]
+fn a_punch_that_fails_is_made_again() {
+    for call in [Call::PunchArena, Call::PunchTable] {
+        let mut sim = Sim::new(Config::default());
+        let member = sim.join();
+        sim.burst(member, PAGE, 100);
+        sim.kernel().faults.outage.set(Some(call));
+        sim.advance(5_000);
+        assert!(sim.stats().backed_bytes > HEADER_BYTES);
+        sim.kernel().faults.outage.set(None);
+        sim.advance(10_000);
+        assert_eq!(sim.stats().backed_bytes, HEADER_BYTES);
+    }
 }

@@ -140,3 +140,19 @@ fn pages_that_the_disk_has_pinned_count_against_the_limit_until_they_are_punched
     sim.advance(20);
     sim.put(member, 16 * MIB);
 }
+
+#[test]
+fn pages_that_the_disk_has_pinned_count_against_the_writers_headroom() {
+    let mut sim = Sim::new(Config::default());
+    sim.keeper.enable_spilling(GIB);
+    sim.kernel().capacity_bytes = 16 * MIB;
+    let member = sim.join();
+    let blocks: Vec<_> = (0..16).map(|_| sim.put(member, MIB)).collect();
+    sim.kernel().pinned.insert(0..MIB);
+    sim.release(member, &blocks[0]);
+    sim.call(Request::Trim);
+    for _ in 0..8 {
+        sim.put(member, 2 * MIB);
+        assert!(sim.backed_bytes() <= 16 * MIB);
+    }
+}

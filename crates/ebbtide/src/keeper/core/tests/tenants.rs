@@ -3,18 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use proptest::prelude::*;
-
-use super::sim::{Block, PAGE, Sim, blank_table};
+use super::sim::{Block, PAGE, Sim};
 use crate::Retain;
 use crate::keeper::Config;
 use crate::keeper::core::{Budget, ClientId, Host, Millis, Quota};
 use crate::protocol::{Allocation, Grant, Limit, Refusal, Reply, Request, Shortage};
-use crate::table::{MemberId, Word};
-use crate::units::{GIB, KIB, MIB};
+use crate::table::MemberId;
+use crate::units::{GIB, MIB};
 
-struct Tenant<'t> {
-    sim: Sim<'t>,
+struct Tenant {
+    sim: Sim<'static>,
     member: MemberId,
     bell: Arc<AtomicBool>,
     held: Vec<Block>,
@@ -22,34 +20,27 @@ struct Tenant<'t> {
     pending: Option<(ClientId, u64)>,
 }
 
-struct Node<'t> {
+struct Node {
     budget: Budget,
-    tenants: Vec<Tenant<'t>>,
+    tenants: Vec<Tenant>,
 }
 
 fn quota(reserve_mib: u64, limit_mib: u64) -> Quota {
     Quota { reserve_bytes: reserve_mib * MIB, limit_bytes: limit_mib * MIB }
 }
 
-impl Node<'static> {
+impl Node {
     fn new(pool_mib: u64, quotas: &[Quota]) -> Self {
-        Self::on(Vec::from_iter(quotas.iter().map(|_| blank_table())).leak(), pool_mib, quotas)
-    }
-}
-
-impl<'t> Node<'t> {
-    fn on(tables: &'t [Vec<Word>], pool_mib: u64, quotas: &[Quota]) -> Self {
         let budget = Budget::default();
         budget.set_pool(pool_mib * MIB);
-        let tenant = |(words, quota): (&'t Vec<Word>, &Quota)| {
-            let (mut sim, bell) =
-                (Sim::on(words, Config::default()), Arc::new(AtomicBool::new(false)));
+        let tenant = |quota: &Quota| {
+            let (mut sim, bell) = (Sim::new(Config::default()), Arc::new(AtomicBool::new(false)));
             let rung = bell.clone();
             sim.keeper.become_tenant("tenant", budget.open(move || rung.store(true, SeqCst)));
             sim.keeper.set_terms(*quota, Retain::Forever);
             Tenant { member: sim.join(), sim, bell, held: Vec::new(), pending: None }
         };
-        Self { tenants: tables.iter().zip(quotas).map(tenant).collect(), budget }
+        Self { tenants: quotas.iter().map(tenant).collect(), budget }
     }
 
     fn advance(&mut self, duration_ms: Millis) {
@@ -85,7 +76,7 @@ impl<'t> Node<'t> {
     }
 }
 
-impl Tenant<'_> {
+impl Tenant {
     fn request(&mut self, bytes: u64, wait_ms: u16) {
         if self.pending.is_none() {
             let request = Allocation { wait_ms, ..self.sim.allocation(self.member, bytes, 1) };
@@ -291,40 +282,4 @@ fn warm_pages_are_reused_only_by_the_cgroup_that_pays_for_them() {
     sim.advance(500);
     assert_eq!(sim.burst(foreign, MIB, 4), 4 * MIB);
     assert_eq!(sim.burst(same, MIB, 4), 0);
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, cases: 64, ..Default::default() })]
-
-    #[test]
-    fn the_node_keeps_its_limit_and_every_reserve(
-        huge_pages: bool,
-        steps in prop::collection::vec((0..3usize, 0..4u8, 1..1500u64), 0..150),
-    ) {
-        let quotas = [quota(0, 24), quota(4, 8), quota(8, 24)];
-        let tables = quotas.map(|_| blank_table());
-        let mut node = Node::on(&tables, 12, &quotas);
-        node.tenants.iter_mut().for_each(|tenant| tenant.sim.huge_pages = huge_pages);
-        for (index, action, amount) in steps {
-            let (tenant, bytes) = (&mut node.tenants[index], amount * PAGE);
-            let live_bytes: u64 = tenant.held.iter().map(|block| block.range.end - block.range.start).sum();
-            match action {
-                0 if tenant.pending.is_none() => {
-                    let is_reserved = live_bytes + bytes + 128 * KIB <= quotas[index].reserve_bytes;
-                    prop_assert!(node.put(index, bytes).is_ok() || !is_reserved);
-                }
-                1 => tenant.request(bytes, 100),
-                2 => tenant.release(amount as usize % 4),
-                _ => node.advance(amount % 120),
-            }
-            for (tenant, quota) in node.tenants.iter_mut().zip(quotas) {
-                tenant.collect();
-                prop_assert!(tenant.kernel_bytes() <= quota.limit_bytes);
-                prop_assert_eq!(&tenant.sim.keeper.trespass, &None);
-            }
-            // An empty table's first pages are not asked for.
-            let total_bytes: u64 = node.tenants.iter().map(Tenant::kernel_bytes).sum();
-            prop_assert!(total_bytes <= 24 * MIB + 2 * PAGE);
-        }
-    }
 }

@@ -1,17 +1,25 @@
-//! A kernel that tracks backed pages, a clock, and the steps that real members take.
+//! A keeper on a simulated kernel and clock, and the steps that real members take.
+#![allow(clippy::unwrap_used)]
+// The fuzzers use only a part.
+#![cfg_attr(not(test), allow(dead_code))]
 
-use std::cell::Cell;
-use std::collections::{BTreeSet, VecDeque};
+mod faults;
+mod kernel;
+pub(crate) mod mischief;
+
 use std::ops::Range;
 
-use rangemap::{RangeMap, RangeSet};
+#[cfg(test)]
+pub(super) use faults::{Call, Faults};
+use kernel::Kernel;
+#[cfg(test)]
+pub(super) use kernel::owner;
 
+use super::runs::size;
+use super::{ClientId, Keeper, Millis};
 use crate::keeper::Config;
-use crate::keeper::core::runs::size;
-use crate::keeper::core::{ClientId, Host, Keeper, Millis, Punch, Transfer, Transferred};
-use crate::protocol::{Allocation, DiskFault, Grant, Payer, Reply, Request, Room, Shortage, Stats};
-use crate::sys::process::ProcessId;
-use crate::table::{GROUP_SLOTS, Hold, MemberId, ObjectId, Shared, Slot, Table, Word};
+use crate::protocol::{Allocation, Grant, Payer, Reply, Request, Room, Shortage, Stats};
+use crate::table::{Hold, MemberId, ObjectId, Slot, Table, Word};
 use crate::units::GIB;
 
 pub(super) const PAGE: u64 = 4096;
@@ -19,76 +27,6 @@ pub(super) const SLOTS: u32 = 512;
 pub(super) const ARENA_BYTES: u64 = 16 * GIB;
 /// The table's header, member records and dirty bits.
 pub(super) const HEADER_BYTES: u64 = 2 * PAGE;
-
-pub(super) struct Kernel<'t> {
-    table: Table<'t>,
-    pub backed: RangeSet<u64>,
-    /// Pages that a punch does not free.
-    pub pinned: RangeSet<u64>,
-    /// Allocated and never touched, which a search for pages does not find.
-    pub hidden_bytes: u64,
-    pub punches: VecDeque<Punch>,
-    pub transfers: VecDeque<Transfer>,
-    /// Whose bytes are in the arena, and in the spill file.
-    pub contents: RangeMap<u64, ObjectId>,
-    pub file: RangeMap<u64, ObjectId>,
-    pub written_bytes: u64,
-    /// What all transfers fail with.
-    pub disk_fault: Option<DiskFault>,
-    pub present: BTreeSet<MemberId>,
-    pub running: BTreeSet<u32>,
-    /// What the cgroup allows the arena, once the processes' own heaps are taken off.
-    pub capacity_bytes: u64,
-    pub headroom_reads: Cell<u64>,
-}
-
-impl Host for Kernel<'_> {
-    fn is_present(&self, member: MemberId) -> bool {
-        self.present.contains(&member)
-    }
-
-    fn can_watch(&self, process: ProcessId) -> bool {
-        self.is_running(process)
-    }
-
-    fn is_running(&self, process: ProcessId) -> bool {
-        self.running.contains(&process.pid)
-    }
-
-    fn arena_backed_bytes(&self) -> u64 {
-        self.backed.iter().map(size).sum::<u64>() + self.hidden_bytes
-    }
-
-    /// A group's first slot is granted first, and keeps its generation until it is punched.
-    fn table_backed_bytes(&self) -> u64 {
-        let firsts = (0..SLOTS).step_by(GROUP_SLOTS as usize).filter_map(|i| self.table.slot(i));
-        HEADER_BYTES + PAGE * firsts.filter(|slot| slot.state().generation() != 0).count() as u64
-    }
-
-    fn has_pages_in(&self, range: &Range<u64>) -> bool {
-        self.backed.overlaps(range)
-    }
-
-    fn headroom_bytes(&self) -> u64 {
-        self.headroom_reads.set(self.headroom_reads.get() + 1);
-        self.capacity_bytes.saturating_sub(self.arena_backed_bytes())
-    }
-
-    fn pid(&self) -> u32 {
-        1
-    }
-
-    fn start_punch(&mut self, punch: Punch) {
-        for hole in &punch.arena {
-            assert!(hole.start % PAGE == 0 && hole.end % PAGE == 0, "{hole:?} splits a page");
-        }
-        self.punches.push_back(punch);
-    }
-
-    fn start_transfer(&mut self, transfer: Transfer) {
-        self.transfers.push_back(transfer);
-    }
-}
 
 /// A block as its producer knows it.
 #[derive(Clone, Debug, PartialEq)]
@@ -99,7 +37,6 @@ pub(super) struct Block {
 
 pub(super) struct Sim<'t> {
     pub keeper: Keeper<'t, Kernel<'t>>,
-    pub words: &'t [Word],
     pub table: Table<'t>,
     pub now: Millis,
     pub huge_pages: bool,
@@ -123,26 +60,9 @@ impl Sim<'static> {
 impl<'t> Sim<'t> {
     pub(super) fn on(words: &'t [Word], config: Config) -> Self {
         let table = Table::new(words, SLOTS);
-        let kernel = Kernel {
-            table,
-            backed: RangeSet::new(),
-            pinned: RangeSet::new(),
-            hidden_bytes: 0,
-            punches: VecDeque::new(),
-            transfers: VecDeque::new(),
-            contents: RangeMap::new(),
-            file: RangeMap::new(),
-            written_bytes: 0,
-            disk_fault: None,
-            present: BTreeSet::new(),
-            running: BTreeSet::new(),
-            capacity_bytes: 8 * GIB,
-            headroom_reads: Cell::new(0),
-        };
-        let keeper = Keeper::new(kernel, table, &config, ARENA_BYTES, PAGE);
+        let keeper = Keeper::new(Kernel::new(words), table, &config, ARENA_BYTES, PAGE);
         Self {
             keeper,
-            words,
             table,
             now: 0,
             huge_pages: false,
@@ -157,7 +77,7 @@ impl<'t> Sim<'t> {
     }
 
     pub(super) fn backed_bytes(&self) -> u64 {
-        self.keeper.host.arena_backed_bytes()
+        self.keeper.host.arena_bytes()
     }
 
     pub(super) fn is_backed(&self, range: &Range<u64>) -> bool {
@@ -170,55 +90,34 @@ impl<'t> Sim<'t> {
 
     /// Returns whether there was a punch to finish.
     pub(super) fn finish_punch(&mut self) -> bool {
-        let kernel = &mut self.keeper.host;
-        let Some(punch) = kernel.punches.pop_front() else { return false };
-        for hole in &punch.arena {
-            kernel.pinned.gaps(hole).for_each(|pages| kernel.backed.remove(pages));
-            kernel.contents.remove(hole.clone());
-            self.holes.push(hole.clone());
-        }
-        for hole in &punch.table {
-            self.words[hole.start as usize / 8..hole.end as usize / 8]
-                .iter()
-                .for_each(|word| word.write(0));
-        }
+        let Some(mut punch) = self.kernel().punches.pop_front() else { return false };
+        self.kernel().punch(&mut punch);
+        self.holes.extend(punch.arena.iter().cloned());
         self.keeper.punched(self.now, punch);
         true
     }
 
-    /// Returns whether there was such a transfer. An object's id stands for its checksum.
+    /// Returns whether there was such a transfer.
     pub(super) fn finish_transfer(&mut self, position: usize) -> bool {
-        let kernel = &mut self.keeper.host;
-        let Some(transfer) = kernel.transfers.remove(position) else { return false };
-        let whose = |map: &RangeMap<u64, ObjectId>, range: &Range<u64>| {
-            let found = map.get_key_value(&range.start).filter(|(run, _)| run.end >= range.end);
-            found.map_or(ObjectId(0), |(_, id)| *id)
-        };
-        let outcome = match &transfer {
-            Transfer::Write { memory, file_offset, known, .. } => {
-                let id = whose(&kernel.contents, memory);
-                let fault = kernel.disk_fault.filter(|_| *known != Some(id.0));
-                if *known != Some(id.0) {
-                    let written = if fault.is_some() { ObjectId(0) } else { id };
-                    kernel.file.insert(*file_offset..file_offset + size(memory), written);
-                    kernel.written_bytes += size(memory);
-                }
-                fault.map_or(Ok(id.0), Err)
-            }
-            Transfer::Read { memory, file_offset, .. } => {
-                let id = whose(&kernel.file, &(*file_offset..file_offset + size(memory)));
-                kernel.contents.insert(memory.clone(), id);
-                kernel.disk_fault.map_or(Ok(id.0), Err)
-            }
-            Transfer::Peek { .. } => Ok(0),
-            Transfer::Punch(holes) => {
-                holes.iter().for_each(|hole| kernel.file.remove(hole.clone()));
-                Ok(0)
-            }
-        };
-        let outcome = outcome.map(|checksum| Transferred { checksum, bytes: Vec::new() });
+        let Some(transfer) = self.kernel().transfers.remove(position) else { return false };
+        let outcome = self.kernel().transfer(&transfer);
         self.keeper.transferred(self.now, transfer, outcome);
         true
+    }
+
+    /// Finishes the punches and transfers that are under way, but not those that follow from them.
+    pub(super) fn finish_work(&mut self) {
+        for _ in 0..self.keeper.host.punches.len() {
+            self.finish_punch();
+        }
+        for _ in 0..self.keeper.host.transfers.len() {
+            self.finish_transfer(0);
+        }
+    }
+
+    pub(super) fn tick(&mut self) {
+        self.keeper.tick(self.now);
+        assert!(self.keeper.next_tick() > self.now, "the keeper would spin");
     }
 
     /// Lets time pass. A punch or a transfer ends just before the tick after the one that started it.
@@ -228,16 +127,26 @@ impl<'t> Sim<'t> {
             && due <= end
         {
             self.now = due;
-            for _ in 0..self.keeper.host.punches.len() {
-                self.finish_punch();
-            }
-            for _ in 0..self.keeper.host.transfers.len() {
-                self.finish_transfer(0);
-            }
-            self.keeper.tick(due);
-            assert!(self.keeper.next_tick() > due, "the keeper would spin");
+            self.finish_work();
+            self.tick();
         }
         self.now = end;
+    }
+
+    /// Whatever the table says, each byte of the arena has exactly one place in the keeper's books.
+    pub(super) fn check_books(&self) {
+        let keeper = &self.keeper;
+        let punches = keeper.host.punches.iter().flat_map(|punch| &punch.arena);
+        let others = punches.chain(&keeper.to_punch).chain(keeper.margins.values()).cloned();
+        let blocks = keeper.ledger.iter().map(|(_, block)| block.range());
+        let free = keeper.space.free().iter();
+        let mut ranges: Vec<_> = blocks.chain(others).chain(free).filter(|r| size(r) > 0).collect();
+        ranges.sort_unstable_by_key(|range| range.start);
+        let end = ranges.iter().fold(0, |at, range| {
+            assert_eq!(at, range.start, "bytes are lost or used twice");
+            range.end
+        });
+        assert_eq!(end, ARENA_BYTES);
     }
 
     pub(super) fn send(&mut self, request: Request) -> ClientId {
@@ -342,7 +251,7 @@ impl<'t> Sim<'t> {
     }
 
     pub(super) fn back(&mut self, grant: &Grant) {
-        self.kernel().backed.extend(grant.cold.iter().cloned());
+        grant.cold.iter().for_each(|pages| self.kernel().back(pages.clone()));
         grant.blocks.iter().for_each(|id| self.slot(*id).note_backed());
     }
 

@@ -1,0 +1,7 @@
+kind: Pod
+spec:
+ containers:
+ -
+  name: a
+  b: >+
+   c
