@@ -4,19 +4,18 @@ Unpickling a stub gives the block, so whatever reads a block needs no change.
 """
 
 import contextlib
-import inspect
-import itertools
 import logging
 import pickle
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 
-from ebbtide._errors import Error, StoreFull, StoreGone
+from ebbtide._errors import Error, ObjectGone, StoreFull, StoreGone
+from ebbtide.ray import _registry
 from ebbtide.ray._agent import CHUNK_BYTES, Place, agent_at
 from ebbtide.ray._calls import result
 from ebbtide.ray._claims import Ticket
@@ -43,48 +42,7 @@ class BlockLost(ray.exceptions.ObjectLostError, StoreGone):  # type: ignore[misc
         return f"a block cannot be read: {self.args[0]}"
 
 
-def carrying(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same task with a ticket as its first argument."""
-
-    def yields(ticket: Ticket, /, *args: Any, **kwargs: Any) -> Any:
-        return (yield from _stream(ticket, function(*args, **kwargs)))
-
-    def returns(ticket: Ticket, /, *args: Any, **kwargs: Any) -> Any:
-        value = function(*args, **kwargs)
-        if inspect.isgenerator(value):
-            return _stream(ticket, value)
-        if ticket.num_returns in (None, 1):
-            return _stored(ticket, 0, value)
-        return tuple(_stored(ticket, *output) for output in enumerate(value))
-
-    twin = yields if inspect.isgeneratorfunction(function) else returns
-    for name in ("__module__", "__name__", "__qualname__"):
-        setattr(twin, name, getattr(function, name))
-    return twin
-
-
-class CarryingWorker:
-    """Comes before the class of a pool's actors."""
-
-    def carries_blocks(self) -> None:
-        """Marks the handles of such actors."""
-
-    def submit(self, *args: Any, ebbtide_ticket: Ticket | None = None, **kwargs: Any) -> Any:
-        outputs = super().submit(*args, **kwargs)  # type: ignore[misc]
-        yield from _stream(ebbtide_ticket, outputs) if ebbtide_ticket else outputs
-
-
-def _stream(ticket: Ticket, outputs: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    reply = None
-    with contextlib.closing(outputs):
-        for output in itertools.count():
-            try:
-                reply = yield _stored(ticket, output, outputs.send(reply))
-            except StopIteration as end:
-                return end.value
-
-
-def _stored(ticket: Ticket, output: int, value: Any) -> Any:
+def stored(ticket: Ticket, output: int, value: Any) -> Any:
     """A stub, or else the value itself, for Ray's store."""
     if not any(isinstance(value, getattr(sys.modules.get(m), kind, ())) for m, kind in _KINDS):
         return value
@@ -95,14 +53,15 @@ def _stored(ticket: Ticket, output: int, value: Any) -> Any:
     if packed.handles or packed.nbytes < LEAST_STUBS * ticket.stub_bytes:
         return value
 
-    def store(link: Link) -> _Stub:
+    def store(link: Link) -> _Padded:
         draft = link.store(ticket.tenant).create(packed.nbytes, "u1", timeout=0)
         lease = link.keep(ticket, output)
         packed.write(draft.array)
         # The token keeps the agent from deleting the name before it exists.
         key, _token = lease()
         draft.seal(name=key)
-        return _Stub(Place(link.home, ticket.tenant, key, packed.nbytes), ticket.stub_bytes)
+        place = Place(link.home, ticket.tenant, key, packed.nbytes)
+        return _Padded(_Stub(place, ticket, output, len(value)))
 
     try:
         return with_link(store)
@@ -112,29 +71,53 @@ def _stored(ticket: Ticket, output: int, value: Any) -> Any:
         return value
 
 
-class _Stub:
-    """Padded, so that Ray keeps it in its store on the block's node, and not inside a message.
+class _Stub(NamedTuple):
+    place: Place
+    ticket: Ticket
+    output: int
+    # In rows, or in bytes for a buffer.
+    length: int
+
+
+class _Padded:
+    """A stub that Ray keeps in its store on the block's node, and not inside a message.
 
     Ray then sends readers to that node, and runs the task again if the node is lost.
     """
 
-    def __init__(self, place: Place, nbytes: int) -> None:
-        self._place, self._nbytes = place, nbytes
+    def __init__(self, stub: _Stub) -> None:
+        self._stub = stub
 
     def __reduce__(self) -> Any:
-        return _load, (self._place, pickle.PickleBuffer(bytes(self._nbytes)))
+        return _load, (self._stub, pickle.PickleBuffer(bytes(self._stub.ticket.stub_bytes)))
 
 
-def _load(place: Place, padding: object) -> Any:
+def _load(stub: _Stub, padding: object) -> Any:
     """Ray raises an error that is returned. One that is raised, Ray Data would retry for ever."""
+    # This thread could never receive the replies that it waited for.
     if Path("/proc/thread-self/comm").read_text().strip() == "worker.io":
         return BlockLost("it cannot be awaited. Use asyncio.to_thread(ray.get, ref).")
-    try:
-        with _others_may_unpickle():
-            data = _bytes_of(place)
-    except Error as error:
-        return BlockLost(str(error))
+    with _others_may_unpickle():
+        try:
+            data = _bytes_of(stub.place)
+        except Error as loss:
+            try:
+                return _remade(stub)
+            except (Error, ray.exceptions.RayError) as error:
+                return BlockLost(f"{loss}. Nor can it be made again: {error}")
     return unpack(lambda _: data, [], writable=False)
+
+
+def _remade(stub: _Stub) -> Any:
+    registry = _registry.find()
+    if registry is None or registry._actor_id.hex() != stub.ticket.registry_id:
+        raise StoreGone("its job's stores have been shut down")
+    asked = registry.remake.remote(stub.ticket.mailbox, stub.ticket.task, stub.output)
+    [ref] = result(asked, _registry.WHO, None)
+    block = ray.get(ref)
+    if block is None or len(block) != stub.length:
+        raise ObjectGone("its task gave another block this time")
+    return block
 
 
 @contextlib.contextmanager

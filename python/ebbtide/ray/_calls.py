@@ -30,7 +30,7 @@ def _translated(who: str) -> Iterator[None]:
         raise StoreGone(f"{who} has been lost, with its objects") from error
 
 
-def result(future: Any, who: str, seconds: float = SILENCE_SECONDS) -> Any:
+def result(future: Any, who: str, seconds: float | None = SILENCE_SECONDS) -> Any:
     with _translated(who):
         return ray.get(future, timeout=seconds)
 

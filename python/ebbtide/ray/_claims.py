@@ -12,6 +12,11 @@ from typing import Any, NamedTuple
 
 import ray
 
+from ebbtide._errors import ObjectGone
+from ebbtide.ray._calls import SILENCE_SECONDS
+
+_CLOSED = "the process that ran its dataset has let go of it"
+
 
 class Ticket(NamedTuple):
     """Lets one task store its outputs."""
@@ -32,9 +37,17 @@ class Claim(NamedTuple):
     key: str
 
 
+class Loss(NamedTuple):
+    """A reader's request to make a block again."""
+
+    task: int
+    output: int
+
+
 @dataclass
 class _Mailbox:
-    claims: list[Claim] = field(default_factory=list)
+    mail: list[Claim | Loss] = field(default_factory=list)
+    answers: dict[Loss, asyncio.Future[Any]] = field(default_factory=dict)
     homes: set[Any] = field(default_factory=set)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -59,20 +72,41 @@ class Mailboxes:
         if (mailbox := self._open.get(number)) is None:
             self._release_all(claim.home, number)
             return
-        mailbox.claims.append(claim)
+        mailbox.mail.append(claim)
         mailbox.homes.add(claim.home)
         mailbox.has_news.set()
 
-    async def take(self, number: int) -> list[Claim]:
+    async def take(self, number: int) -> list[Claim | Loss]:
         if (mailbox := self._open.get(number)) is None:
             return []
         await mailbox.has_news.wait()
         mailbox.has_news.clear()
-        claims, mailbox.claims = mailbox.claims, []
-        return claims
+        mail, mailbox.mail = mailbox.mail, []
+        return mail
+
+    async def ask(self, number: int, loss: Loss) -> list[Any]:
+        """Waits for the answer, which is the new block's ref in a list."""
+        if (mailbox := self._open.get(number)) is None:
+            raise ObjectGone(_CLOSED)
+        answer = mailbox.answers.setdefault(loss, asyncio.get_running_loop().create_future())
+        # Again and again, since mail is lost with the reply that carries it.
+        while not answer.done():
+            mailbox.mail.append(loss)
+            mailbox.has_news.set()
+            await asyncio.wait([answer], timeout=SILENCE_SECONDS)
+        if isinstance(answer.result(), str):
+            raise ObjectGone(answer.result())
+        return list(answer.result())
+
+    def answer(self, number: int, loss: Loss, answer: list[Any] | str) -> None:
+        """A string says why there is no new block."""
+        if number in self._open and loss in self._open[number].answers:
+            self._open[number].answers.pop(loss).set_result(answer)
 
     def _close(self, number: int) -> None:
         mailbox = self._open.pop(number)
         mailbox.has_news.set()
+        for answer in mailbox.answers.values():
+            answer.set_result(_CLOSED)
         for home in mailbox.homes:
             self._release_all(home, number)

@@ -10,8 +10,7 @@ import ray
 from ray.remote_function import RemoteFunction
 
 from ebbtide._errors import Error
-from ebbtide.ray import _blocks, _ledger, _registry
-from ebbtide.ray._claims import Ticket
+from ebbtide.ray import _ledger, _registry, _submitting
 
 _EXECUTION = "ray.data._internal.execution"
 # What is not public, and cannot be done without.
@@ -27,9 +26,14 @@ _INTERNALS = {
     "ray.remote_function": ["RemoteFunction._remote"],
     "ray.data": ["DataContext.execution_callback_classes"],
     f"{_EXECUTION}.execution_callback": ["ExecutionCallback"],
-    f"{_EXECUTION}.metadata_fetcher": ["_PREFETCH_ON_THREAD"],
+    f"{_EXECUTION}.metadata_fetcher": ["InlineMetadataFetcher"],
+    f"{_EXECUTION}.streaming_executor": ["StreamingExecutor.execute"],
+    f"{_EXECUTION}.operators.map_operator": ["_map_task"],
     f"{_EXECUTION}.operators.actor_pool_map_operator": [
         "ActorPoolMapOperator.start",
+        "ActorPoolMapOperator._start_actor",
+        "ActorPoolMapOperator._merge_ray_remote_args",
+        "ActorPoolMapOperator._map_transformer_ref",
         "_MapWorker.submit",
     ],
 }
@@ -74,20 +78,21 @@ def _check_internals() -> None:
 def hook() -> None:
     """From now on, Ray Data's tasks get a ticket from this process, if the job wants that."""
     global _is_hooked
-    from ray.data._internal.execution import metadata_fetcher
     from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
+    from ray.data._internal.execution.streaming_executor import StreamingExecutor
 
     _ledger.use(_registry.find())
     with _hooking:
         if _is_hooked:
             return
         _is_hooked = True
-        _around(RemoteFunction, "_remote", _submit_task)
-        _around(ray.actor.ActorHandle, "_actor_method_call", _call_actor)
-        _around(ActorPoolMapOperator, "start", _start_pool)
+        _around(StreamingExecutor, "execute", _submitting.execute)
+        _around(RemoteFunction, "_remote", _submitting.submit_task)
+        _around(ActorPoolMapOperator, "start", _submitting.start_pool)
+        _around(ActorPoolMapOperator, "_merge_ray_remote_args", _submitting.note_actor_options)
+        _around(ActorPoolMapOperator, "_start_actor", _submitting.start_actor)
+        _around(ray.actor.ActorHandle, "_actor_method_call", _submitting.call_actor)
         _around(ray._private.worker, "disconnect", _disconnect)
-        # The other fetcher budgets by the size of what is in Ray's store, which is only a stub.
-        metadata_fetcher._PREFETCH_ON_THREAD = False
 
 
 def _around(owner: object, name: str, hook: Callable[..., Any]) -> None:
@@ -98,45 +103,6 @@ def _around(owner: object, name: str, hook: Callable[..., Any]) -> None:
         return hook(original, *args, **kwargs)
 
     setattr(owner, name, hooked)
-
-
-def _submit_task(
-    submit: Any, task: Any, /, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any
-) -> Any:
-    def send(ticket: Ticket | None) -> Any:
-        if ticket is None:
-            return submit(task, args, kwargs, *rest, **options)
-        return submit(_twin(task), [ticket, *(args or ())], kwargs, *rest, **options)
-
-    if not task._function_name.startswith("ray.data."):
-        return send(None)
-    return _ledger.submit(options.get("num_returns"), send)
-
-
-def _twin(task: Any) -> Any:
-    if not hasattr(task, "_ebbtide_twin"):
-        function = _blocks.carrying(task._function)
-        task._ebbtide_twin = RemoteFunction(task._language, function, None, task._default_options)
-    return task._ebbtide_twin
-
-
-def _call_actor(call: Any, actor: Any, method: str, /, *rest: Any, **options: Any) -> Any:
-    if method != "submit" or "carries_blocks" not in actor._ray_method_signatures:
-        return call(actor, method, *rest, **options)
-    kwargs = options.pop("kwargs") or {}
-    return _ledger.submit(
-        options["num_returns"],
-        lambda ticket: call(
-            actor, method, *rest, kwargs=kwargs | {"ebbtide_ticket": ticket}, **options
-        ),
-    )
-
-
-def _start_pool(start: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    worker = operator._map_worker_cls
-    if not issubclass(worker, _blocks.CarryingWorker):
-        operator._map_worker_cls = type(worker.__name__, (_blocks.CarryingWorker, worker), {})
-    return start(operator, *args, **kwargs)
 
 
 def _disconnect(disconnect: Any, /, *args: Any, **kwargs: Any) -> Any:

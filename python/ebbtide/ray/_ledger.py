@@ -14,14 +14,16 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import ray
 
 from ebbtide._errors import StoreGone
 from ebbtide.ray._agent import Home, agent_at
 from ebbtide.ray._calls import result
-from ebbtide.ray._claims import Claim, Ticket
+from ebbtide.ray._claims import Claim, Loss, Ticket
+from ebbtide.ray._lineage import Lineage, Recipe, remake
 from ebbtide.ray._link import current_tenant
 from ebbtide.ray._registry import WHO
 
@@ -43,7 +45,16 @@ def use(registry: Any) -> None:
             _registry, _current = registry, None
 
 
-def submit(num_returns: Any, send: Callable[[Ticket | None], Any]) -> Any:
+def is_in_use() -> bool:
+    return _registry is not None
+
+
+def submit(
+    send: Callable[[Ticket | None], Any],
+    num_returns: Any,
+    lineage: Lineage | None,
+    recipe: Recipe | None,
+) -> Any:
     """Follows the outputs that `send(ticket)` returns. A job that carries no blocks gets `None`."""
     global _registry, _current
     with _lock:
@@ -60,7 +71,7 @@ def submit(num_returns: Any, send: Callable[[Ticket | None], Any]) -> Any:
         outputs = send(ticket)
     finally:
         if ledger and ticket:
-            ledger.follow(ticket.task, outputs)
+            ledger.follow(_Task(ticket.task, lineage, recipe), outputs)
     return outputs
 
 
@@ -74,6 +85,22 @@ def _most_inline_bytes() -> int:
     name = "max_direct_call_object_size"
     settings = ray._private.state.state.get_system_config()
     return int(settings.get(name) or os.environ.get(f"RAY_{name}") or 100 << 10)
+
+
+class _Task(NamedTuple):
+    number: int
+    lineage: Lineage | None
+    recipe: Recipe | None
+
+
+@dataclass(slots=True)
+class _Entry:
+    """An output that is in scope."""
+
+    recipe: Recipe | None
+    claims: list[Claim]
+    # Its stand-in in Ray's store, once it has been lost.
+    remade: Any = None
 
 
 class Ledger:
@@ -93,8 +120,7 @@ class Ledger:
         self._early: defaultdict[int, defaultdict[int, list[Claim]]] = defaultdict(
             lambda: defaultdict(list)
         )
-        # The claims on each output that is in scope, by task and output.
-        self._live: dict[tuple[int, int], list[Claim]] = {}
+        self._live: dict[tuple[int, int], _Entry] = {}
         self._freed: list[Claim] = []
         self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name="ebbtide-ledger", daemon=True)
@@ -109,9 +135,9 @@ class Ledger:
             registry_id, self._mailbox, task, current_tenant(), num_returns, self._stub_bytes
         )
 
-    def follow(self, task: int, outputs: Any) -> None:
+    def follow(self, task: _Task, outputs: Any) -> None:
         """`outputs` is a generator, a ref, a list of refs, or `None`."""
-        end = functools.partial(self._changes.put, (self._end, task))
+        end = functools.partial(self._changes.put, (self._end, task.number))
         if isinstance(outputs, ray.ObjectRefGenerator):
             outputs.__class__ = _Stream
             outputs.on_output = functools.partial(self._follow, task)
@@ -127,36 +153,55 @@ class Ledger:
         self._changes.put((lambda: None,))
         self._thread.join()
 
-    def _follow(self, task: int, output: int, ref: Any) -> None:
+    def _follow(self, task: _Task, output: int, ref: Any) -> None:
+        if task.lineage:
+            task.lineage.add(ref.binary(), task.recipe, output)
         self._changes.put((self._hand_out, task, output))
         ray._private.worker.global_worker.core_worker.add_object_out_of_scope_callback(
-            ref, lambda _: self._changes.put((self._drop, task, output))
+            ref, lambda id: self._changes.put((self._drop, task, output, id))
         )
 
     def _begin(self, task: int) -> None:
         self._unread[task] = 0
 
-    def _hand_out(self, task: int, output: int) -> None:
-        self._unread[task] = output + 1
-        self._live[task, output] = self._early[task].pop(output, [])
+    def _hand_out(self, task: _Task, output: int) -> None:
+        self._unread[task.number] = output + 1
+        claims = self._early[task.number].pop(output, [])
+        self._live[task.number, output] = _Entry(task.recipe, claims)
 
     def _end(self, task: int) -> None:
         del self._unread[task]
         self._freed += itertools.chain(*self._early.pop(task, {}).values())
 
-    def _drop(self, task: int, output: int) -> None:
-        self._freed += self._live.pop((task, output))
+    def _drop(self, task: _Task, output: int, id: bytes) -> None:
+        self._freed += self._live.pop((task.number, output)).claims
+        if task.lineage:
+            task.lineage.remove(id)
 
     def _file(self, claim: Claim) -> None:
-        if (claim.task, claim.output) in self._live:
-            self._live[claim.task, claim.output].append(claim)
+        if entry := self._live.get((claim.task, claim.output)):
+            entry.claims.append(claim)
         elif claim.task in self._unread and claim.output >= self._unread[claim.task]:
             self._early[claim.task][claim.output].append(claim)
         else:
             self._freed.append(claim)
 
+    def _remake(self, loss: Loss) -> None:
+        answer: list[Any] | str = "it has been freed"
+        if entry := self._live.get(loss):
+            try:
+                if entry.remade is None:
+                    for output, ref in remake(entry.recipe, loss.output).items():
+                        if (sibling := self._live.get((loss.task, output))) and not sibling.remade:
+                            sibling.remade = ref
+                answer = [entry.remade]
+            # Whatever it is, the reader must hear of it, and this thread must go on.
+            except Exception as error:
+                answer = str(error)
+        self._registry.answer.remote(self._mailbox, loss, answer)
+
     def _run(self) -> None:
-        take = functools.partial(self._registry.take_claims.remote, self._mailbox)
+        take = functools.partial(self._registry.take_mail.remote, self._mailbox)
         mail, seconds = take(), IDLE_SECONDS
         while not self._is_stopped:
             is_idle = not self._apply_changes(seconds)
@@ -164,8 +209,9 @@ class Ledger:
             if ray.wait([mail], timeout=0)[0]:
                 try:
                     # Behind the changes, among which is the beginning of each claim's task.
-                    for claim in ray.get(mail):
-                        self._changes.put((self._file, claim))
+                    for item in ray.get(mail):
+                        handle = self._file if isinstance(item, Claim) else self._remake
+                        self._changes.put((handle, item))
                     seconds = BUSY_SECONDS
                 except ray.exceptions.ActorDiedError:
                     break

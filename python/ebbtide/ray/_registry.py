@@ -15,7 +15,7 @@ from ebbtide._errors import InvalidInput, StoreGone
 from ebbtide.ray import _agent
 from ebbtide.ray._agent import Agent, Home
 from ebbtide.ray._calls import NAMESPACE, SILENCE_SECONDS, START_SECONDS, awaited, result
-from ebbtide.ray._claims import Claim, Mailboxes
+from ebbtide.ray._claims import Claim, Loss, Mailboxes
 from ebbtide.ray._server import DEFAULT_TENANT, Plan, Size
 
 WHO = "the job's registry of stores"
@@ -75,8 +75,14 @@ class Registry:
     async def post_claim(self, mailbox: int, claim: Claim) -> None:
         self._mailboxes.post(mailbox, claim)
 
-    async def take_claims(self, mailbox: int) -> list[Claim]:
+    async def take_mail(self, mailbox: int) -> list[Claim | Loss]:
         return await self._mailboxes.take(mailbox)
+
+    async def remake(self, mailbox: int, task: int, output: int) -> list[Any]:
+        return await self._mailboxes.ask(mailbox, Loss(task, output))
+
+    async def answer(self, mailbox: int, loss: Loss, answer: list[Any] | str) -> None:
+        self._mailboxes.answer(mailbox, loss, answer)
 
     def _release_all(self, home: Home, mailbox: int) -> None:
         if home.node_id in self._agents:
