@@ -4,9 +4,11 @@ import contextlib
 import os
 import queue as stock_queue
 import random
+import select
 import signal
 import time
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +98,30 @@ def test_exec_lets_go_as_death_does(fork):
     holder.step()
     holder.begin()
     store.put(block, timeout=PATIENCE)
+
+
+def test_a_member_that_dies_with_a_reply_unread_leaves_no_descriptor_in_the_keeper(store, fork):
+    def sockets_of(pid):
+        found = {}
+        for path in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                found[os.readlink(path)] = int(path.name)
+        return {target: fd for target, fd in found.items() if target.startswith("socket:")}
+
+    def be_hung_up_on():
+        inherited = sockets_of("self")
+        store.stats()
+        [link] = [fd for target, fd in sockets_of("self").items() if target not in inherited]
+        os.write(link, b"\xff" * 64)
+        hang_up = select.poll()
+        hang_up.register(link, select.POLLRDHUP)
+        yield hang_up.poll(1000 * PATIENCE)
+
+    keeper = keeper_of(store)
+    before, member = sockets_of(keeper), fork(be_hung_up_on)
+    assert member.step()
+    member.kill()
+    assert eventually(lambda: sockets_of(keeper) == before, PATIENCE)
 
 
 def test_writers_that_die_unsealed_leave_nothing(fork):

@@ -177,6 +177,7 @@ impl Driver<'_> {
             if is_due {
                 self.keeper.tick(self.now());
                 self.send_replies();
+                self.end_lingering();
             }
             if let Some(why) = self.keeper.trespass.take() {
                 return Err(Error::AccessDenied(why));
@@ -218,7 +219,7 @@ impl Driver<'_> {
             driver.connections.len() + driver.lingering.len() >= driver.max_connections
         };
         if is_full(self) {
-            self.lingering.retain(|socket| sys::socket::has_unread(socket.as_fd()));
+            self.end_lingering();
         }
         if is_full(self) && (!self.close_longest_idle() || is_full(self)) {
             return;
@@ -228,6 +229,10 @@ impl Driver<'_> {
         if watch(&self.epoll, socket.as_fd(), client).is_ok() {
             self.connections.extend(self.door.admit(socket, self.now()).map(|c| (client, c)));
         }
+    }
+
+    fn end_lingering(&mut self) {
+        self.lingering.retain(|socket| sys::socket::has_unread(socket.as_fd()));
     }
 
     fn close_longest_idle(&mut self) -> bool {
