@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import ebbtide
+from ebbtide import _by_reference
 from nodes import fill
 from patterns import is_pattern, pattern
 from support import (
@@ -340,6 +341,52 @@ def test_an_interrupted_receiver_leaves_the_message_in_its_queue(tmp_path):
         with pytest.raises(KeyboardInterrupt):
             queue.get()
         assert is_pattern(queue.get_nowait(), 1)
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["plain", "strided"])
+def test_a_message_in_parts_outlasts_a_receiver_that_has_no_memory(cgroup, store, fork, step):
+    queue = ebbtide.Queue(store=store)
+    # Nothing but its ticket holds the first part.
+    queue.put([store.put(b"kept"), pattern(1, 12 * MIB)[::step]])
+    queue.put("next")
+    push_out(store)
+    store.trim()
+
+    def receive():
+        cgroup.enter()
+        cgroup.set_limit(32 * MIB)
+        for _ in range(2):
+            with pytest.raises(ebbtide.StoreFull, match="container's memory limit"):
+                queue.get()
+        assert queue.qsize() == 2
+        cgroup.set_limit(512 * MIB)
+        if not (child := os.fork()):
+            os._exit(queue.qsize())
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+        ref, array = queue.get_nowait()
+        assert store.get(ref) == b"kept" and is_pattern(array[::step], 1)
+        assert queue.get_nowait() == "next" and queue.empty()
+
+    fork(receive).finish()
+    store.trim()
+
+
+@pytest.mark.parametrize("way", ["ref", "view handed to a child"])
+def test_signal_handlers_run_while_an_object_is_awaited_from_disk(store, fork, way):
+    ref, keeper = store.put(pattern(1, MIB)), keeper_of(store)
+    load, arguments = _by_reference.reduce_array(None, store.get(ref))
+    push_out(store)
+
+    def read():
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(keeper, signal.SIGCONT))
+        os.kill(keeper, signal.SIGSTOP)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        return is_pattern(store.get(ref) if way == "ref" else load(*arguments), 1)
+
+    try:
+        assert fork(read).finish()
+    finally:
+        os.kill(keeper, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("spill_limit", [None, "4MiB"], ids=["into the store", "into a copy"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import queue
 import time
@@ -11,6 +12,7 @@ from types import GenericAlias
 from typing import Any
 
 from ebbtide import _connect
+from ebbtide._arrivals import Arrival
 from ebbtide._native import Channel, Store
 from ebbtide._transport import Lane, Parcel
 
@@ -33,7 +35,10 @@ class Queue:
 
     def _attach(self, channel: Channel) -> None:
         lane = Lane(channel.scope, carries_tensors=True, falls_back=False)
+        lane.is_resumable = channel.can_spill
         self._ends: tuple[Channel, Lane] | None = channel, lane
+        # Messages that this handle has taken, but could not fetch the parts of.
+        self._stalled: list[Arrival] = []
 
     def _open_ends(self) -> tuple[Channel, Lane]:
         ends = self._ends
@@ -58,12 +63,31 @@ class Queue:
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         # Kept to the end: the pickle's tickets last only while the queue does.
-        channel, _ = self._open_ends()
+        channel, lane = self._open_ends()
+        if self._stalled and (arrival := self._take_stalled()):
+            return self._load(arrival)
         message = channel.get(_wait(block, timeout))
         if message is None:
             raise queue.Empty
         value, is_pickle = message
-        return pickle.loads(value) if is_pickle else value
+        if not is_pickle:
+            return value
+        return self._load(Arrival(value)) if lane.is_resumable else pickle.loads(value)
+
+    def _load(self, arrival: Arrival) -> Any:
+        try:
+            return arrival.load()
+        finally:
+            if arrival.is_stalled:
+                self._stalled.append(arrival)
+
+    def _take_stalled(self) -> Arrival | None:
+        # Another thread may empty the list at any moment.
+        with contextlib.suppress(IndexError):
+            while not (arrival := self._stalled.pop(0)).is_ours:
+                pass
+            return arrival
+        return None
 
     def put_nowait(self, obj: object) -> None:
         self.put(obj, False)
@@ -72,7 +96,7 @@ class Queue:
         return self.get(False)
 
     def qsize(self) -> int:
-        return len(self._open_ends()[0])
+        return len(self._open_ends()[0]) + sum(arrival.is_ours for arrival in self._stalled)
 
     def empty(self) -> bool:
         return self.qsize() == 0
@@ -83,6 +107,7 @@ class Queue:
     def close(self) -> None:
         """Ends this handle. What it has put stays for the others."""
         self._ends = None
+        self._stalled.clear()
 
     def join_thread(self) -> None:
         """Does nothing, since there is no feeder thread."""
@@ -106,7 +131,8 @@ def _left(wait: float, started: float) -> float:
 
 
 def _hand_over(sent: Queue) -> tuple[Any, ...]:
-    attributes = {name: value for name, value in vars(sent).items() if name != "_ends"}
+    own = "_ends", "_stalled"
+    attributes = {name: value for name, value in vars(sent).items() if name not in own}
     return _take_over, (type(sent), sent._open_ends()[0].issue()), attributes
 
 

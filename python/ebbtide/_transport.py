@@ -15,7 +15,7 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from ebbtide import _forks, _leaves, _native, _notices, _tensors
+from ebbtide import _arrivals, _forks, _leaves, _native, _notices, _tensors
 from ebbtide._errors import Error
 from ebbtide._native import Buffer, Ref, Scope
 
@@ -58,6 +58,8 @@ class Lane:
         self.falls_back = falls_back
         # Smaller arrays stay in the pickle.
         self.min_array_bytes = SMALL_BYTES
+        # Whether receivers load its messages as an `Arrival`, which can be tried again.
+        self.is_resumable = False
 
     def reserve(self, nbytes: int) -> Buffer | None:
         """Memory to build a batch in, which is then sent with no copy. `None` if there is none."""
@@ -126,7 +128,7 @@ class Parcel:
         return file.getbuffer()
 
     def reduce_ref(self, ref: Ref) -> _leaves.Reduced:
-        return _native.redeem_ref, self._note(ref._issue(self._lane.scope))
+        return self._redemption(_native.redeem_ref, self._note(ref._issue(self._lane.scope)))
 
     def reduce_array(self, array: Any) -> Any:
         dtype, flags = array.dtype, array.flags
@@ -136,7 +138,7 @@ class Parcel:
                 rebuild = _small_array if self._lane.falls_back else _aligned_array
                 return rebuild, (array.tobytes(), dtype.char, array.shape)
             if ticket := self._send_plain(array):
-                return _native.receive_plain, ticket
+                return self._redemption(_native.receive_plain, ticket)
         if _leaves.has_flat_bytes(dtype):
             # In a pipe's place, an array must arrive as pickling would leave it. That swaps the
             # bytes of some foreign-endian arrays, and keeps some arrays read-only.
@@ -160,6 +162,11 @@ class Parcel:
             return None
         self._nbytes += array.nbytes
         return self._note((self._lane.whereabouts, ticket))
+
+    def _redemption(self, function: Callable[..., Any], ticket: _Ticket) -> _leaves.Reduced:
+        if self._lane.is_resumable:
+            return _arrivals.redeem, (function, *ticket)
+        return function, ticket
 
     def _note(self, ticket: _Ticket) -> _Ticket:
         if not self.tickets:
@@ -275,7 +282,7 @@ def _open(
     blobs: dict[int, Buffer] = {}
     for numbers, goods in shipments:
         buffers = (
-            _native.receive(whereabouts, goods)
+            _arrivals.redeem(_native.receive, whereabouts, goods)
             if isinstance(goods, bytes)
             else map(Buffer.copy, goods)
         )

@@ -92,6 +92,11 @@ impl Channel {
         Scope(self.0.parts().0.clone())
     }
 
+    #[getter]
+    fn can_spill(&self) -> bool {
+        self.0.session().can_spill()
+    }
+
     /// Whether there was room in time. `None`, once there is room, if the value needs pickling.
     fn put_plain(&self, value: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Option<bool>> {
         let (py, budget) = (value.py(), Budget::new(timeout)?);

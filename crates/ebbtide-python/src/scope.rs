@@ -100,10 +100,10 @@ impl Scope {
 fn redeem_message(py: Python<'_>, store: &Whereabouts, ticket: &[u8]) -> PyResult<Object> {
     let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
     let ticket = Ticket::from_bytes(ticket).or_raise()?;
-    if session.is_spilled(ticket.object()) {
-        return blocking(py, None, |patience| session.redeem_once(ticket, patience));
+    match session.try_redeem_once(ticket).or_raise()? {
+        Some(message) => Ok(message),
+        None => blocking(py, None, |patience| session.redeem_once(ticket, patience)),
     }
-    session.redeem_once(ticket, internal::Patience::new(None, &|| false)).or_raise()
 }
 
 /// The writable array that a ticket from `send_plain` stands for.

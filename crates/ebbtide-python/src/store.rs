@@ -137,8 +137,8 @@ impl Store {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, session) = (key.py(), self.session()?);
         let read = |object: &ebbtide::Ref| {
-            if !session.is_spilled(object.id()) {
-                return session.read(object).or_raise();
+            if let Some(object) = session.try_read(object).or_raise()? {
+                return Ok(object);
             }
             let timeout =
                 timeout.map(|given| if given == 0.0 { DEFAULT_TIMEOUT_SECONDS } else { given });
@@ -201,7 +201,8 @@ impl Store {
     /// Some of an object's bytes, as `Buffer.origin` described them.
     fn _read(&self, py: Python<'_>, object: &Ref, start: usize, len: usize) -> PyResult<Buffer> {
         let (session, object) = (self.session()?, object.held()?);
-        let object = blocking(py, NO_WAIT, |_| session.read(object))?;
+        let timeout = Some(Duration::from_secs_f64(DEFAULT_TIMEOUT_SECONDS));
+        let object = blocking(py, timeout, |patience| session.read_within(object, patience))?;
         let all = 0..object.bytes().len();
         let whole = Bound::new(py, Buffer::of_object(object, Access::Shared, all))?;
         Buffer::part(&whole, start..start.saturating_add(len))

@@ -69,6 +69,12 @@ impl Session {
         Object::fetch(self.view(object)?, || Patience::of(ROOM_TIMEOUT))
     }
 
+    /// Never blocks, so it leaves a spilled object to [`Self::read_within`].
+    #[inline]
+    pub fn try_read(self: &Arc<Self>, object: &Ref) -> Result<Option<Object>> {
+        Object::if_in_memory(self.view(object)?)
+    }
+
     /// `patience` is for room, should the object have to come back from disk.
     pub fn read_within(self: &Arc<Self>, object: &Ref, patience: Patience<'_>) -> Result<Object> {
         Object::fetch(self.view(object)?, || patience)

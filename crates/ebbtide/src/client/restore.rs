@@ -13,14 +13,24 @@ use crate::table::ObjectId;
 use crate::{Error, Result, Size};
 
 impl Session {
-    /// A hint that reading the object would block.
+    pub fn can_spill(&self) -> bool {
+        self.welcome.spills
+    }
+
+    /// Only under a view does `false` stay so.
     #[inline]
-    pub fn is_spilled(&self, id: ObjectId) -> bool {
+    pub(super) fn is_spilled(&self, id: ObjectId) -> bool {
         self.welcome.spills && self.slot(id).is_ok_and(|slot| slot.state().is_spilled())
     }
 }
 
 impl Object {
+    /// `held` is a view. `None` if the object would have to come back from disk.
+    #[inline]
+    pub(super) fn if_in_memory(held: Held) -> Result<Option<Self>> {
+        if held.session.is_spilled(held.id) { Ok(None) } else { Self::new(held).map(Some) }
+    }
+
     /// `held` is a view, which keeps the object in memory once it is there.
     #[inline]
     pub(super) fn fetch<'a>(held: Held, patience: impl FnOnce() -> Patience<'a>) -> Result<Self> {

@@ -100,6 +100,14 @@ impl Session {
         }
     }
 
+    /// Never waits for the disk, so it leaves a spilled message to [`Self::redeem_once`].
+    #[inline]
+    pub fn try_redeem_once(self: &Arc<Self>, ticket: Ticket) -> Result<Option<Object>> {
+        let message = Object::if_in_memory(self.take(ticket.object, Hold::View)?).transpose();
+        let accept = |message| self.accept_once(ticket, message, Patience::new(None, &|| false));
+        message.map(accept).transpose()
+    }
+
     /// Uses up the ticket of a message that has been fetched, or that never can be.
     #[inline]
     pub(super) fn accept_once(
