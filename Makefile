@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
 
-.PHONY: demo test test-rust test-model test-python fuzz packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
+.PHONY: demo test test-rust test-model test-python soak soak-guards fuzz packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 demo: install
@@ -42,6 +42,13 @@ ALONE := $(wildcard tests/test_p[1-6]_*.py) tests/memory
 test-python: install packages
 	$(BIN)/python -m pytest $(ALONE)
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE))
+
+# For instance: make soak ARGS="--seed 7 --kills 500", or make soak-guards ONLY=reaping
+soak: install .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
+
+soak-guards: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m soak.teeth $(ONLY)
 
 packages: .venv/dev .venv/oldest/installed .venv/old-ray/installed .venv/pathways/installed
 

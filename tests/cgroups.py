@@ -21,6 +21,14 @@ class Cgroup:
         """The cgroup's share of Shmem, which the machine's other programs cannot disturb."""
         return self._figure("memory.stat", "total_shmem" if self._is_v1 else "shmem")
 
+    def usage_bytes(self):
+        file = "memory.usage_in_bytes" if self._is_v1 else "memory.current"
+        return int((self.directory / file).read_text())
+
+    def set_limit(self, limit_bytes):
+        file = "memory.limit_in_bytes" if self._is_v1 else "memory.max"
+        (self.directory / file).write_text(str(limit_bytes))
+
     def oom_kills(self):
         return self._figure("memory.oom_control" if self._is_v1 else "memory.events", "oom_kill")
 

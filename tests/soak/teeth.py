@@ -1,0 +1,90 @@
+"""Shows that the soak fails without each guard. Usage: python -m soak.teeth [GUARD...]
+
+It builds one scratch copy of the package, in which a variable names the guard to do without.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+from soak.guards import GUARDS, VARIABLE, switchable
+from support import ROOT
+
+SCRATCH = ROOT / "target" / "soak"
+SOURCE, PACKAGE = SCRATCH / "source", SCRATCH / "package"
+COPIED = ["Cargo.*", "pyproject.toml", "README.md", "LICENSE", "crates/**/*", "python/**/*"]
+ON_TOP = ["census", "cli", "python"]
+# A leak shows only at the end of a round, so a short soak comes first.
+KILLS = [20, 400]
+# The run with every guard on, which shows that nothing else fails the others.
+CONTROL = "none"
+
+
+def build():
+    changed = switchable(ROOT)
+    for path in (path for pattern in COPIED for path in ROOT.glob(pattern) if path.is_file()):
+        name = str(path.relative_to(ROOT))
+        copy, contents = SOURCE / name, changed.get(name, "").encode() or path.read_bytes()
+        # Cargo goes by the time of the last change.
+        if not copy.exists() or copy.read_bytes() != contents:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(contents)
+    shutil.rmtree(PACKAGE, ignore_errors=True)
+    maturin = [Path(sys.executable).with_name("maturin"), "build", "--quiet", "--locked"]
+    options = ["--interpreter", sys.executable, "--target-dir", SCRATCH / "build", "--out", PACKAGE]
+    # Optimising these would take most of the time.
+    options += [f"--config=profile.dev.package.ebbtide-{crate}.opt-level=0" for crate in ON_TOP]
+    subprocess.run([*maturin, *options], cwd=SOURCE, check=True)
+    with zipfile.ZipFile(next(PACKAGE.glob("*.whl"))) as wheel:
+        wheel.extractall(PACKAGE)
+
+
+def run_without(name, command, **environment):
+    environment = os.environ | environment | {VARIABLE: name}
+    return subprocess.run(command, cwd=SOURCE, env=environment, capture_output=True, text=True)
+
+
+def soak_fault(name):
+    """What the soak saw, or None if it passed."""
+    for kills in KILLS:
+        soak = [sys.executable, "-m", "soak", "--seed=1", "--patience=8"]
+        soak += [f"--kills={kills}", f"--objects={500 * kills}"]
+        result = run_without(name, soak, PYTHONPATH=f"{PACKAGE}:{ROOT / 'tests'}")
+        if result.stdout.startswith("FAILED"):
+            return result.stdout.splitlines()[0].partition(": ")[2]
+        if result.returncode:
+            sys.exit(f"The soak itself broke without {name}:\n{result.stderr}")
+    return None
+
+
+def model_fault(guard):
+    test = ["cargo", "test", "--locked", "-p", "ebbtide", "--lib", "--target-dir", SCRATCH / "loom"]
+    test.append(f"table::model::{guard.model}")
+    control, result = (run_without(n, test, RUSTFLAGS="--cfg loom") for n in (CONTROL, guard.name))
+    if "1 passed" not in control.stdout:
+        sys.exit(f"{guard.model} does not pass with every guard on:\n{control.stderr}")
+    return f"the soak passed, and the model {guard.model} failed" if result.returncode else None
+
+
+def main(names):
+    guards = {guard.name: guard for guard in GUARDS}
+    if unknown := set(names) - {CONTROL, *guards}:
+        sys.exit(f"No such guard: {', '.join(unknown)}. There are: {', '.join(guards)}.")
+    build()
+    surprises = []
+    for name in names or [CONTROL, *guards]:
+        started, fault = time.monotonic(), soak_fault(name)
+        if not fault and name != CONTROL and guards[name].model:
+            fault = model_fault(guards[name])
+        print(f"{name:20} {time.monotonic() - started:4.0f} s  {fault or 'passed'}", flush=True)
+        if bool(fault) == (name == CONTROL):
+            surprises.append(name)
+    return f"Not as expected without: {', '.join(surprises)}" if surprises else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
