@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import time
+from pathlib import Path
 
 from soak.board import LEADER, THREAD, TWIN
 from soak.cargo import Fault
@@ -82,6 +83,7 @@ class Family:
         self.is_stopped = True
 
     def resume(self):
+        """A child that is born between the two signals may get only the stop, so repeat this."""
         os.killpg(self.pid, signal.SIGCONT)
         self.is_stopped = False
 
@@ -98,6 +100,14 @@ class Family:
                 seat.is_busy = False
             return True
         return False
+
+    def states(self):
+        """Where each of its threads is, as the kernel sees it."""
+        for task in Path("/proc").glob("[0-9]*/task/*"):
+            with contextlib.suppress(OSError):
+                state, _, group, *_ = (task / "stat").read_text().rpartition(")")[2].split()
+                if int(group) == self.pid:
+                    yield f"Group {group}, {task}: {state} in {(task / 'wchan').read_text()}"
 
     def end(self):
         with contextlib.suppress(ChildProcessError):

@@ -108,7 +108,8 @@ class Supervisor:
             if not (seen := complaint()):
                 return
             time.sleep(NAP_SECONDS)
-        raise Fault(f"{kind}: for {self._patience} s, {seen}")
+        states = [state for family in self._families.values() for state in family.states()]
+        raise Fault("\n".join([f"{kind}: for {self._patience} s, {seen}", *states]))
 
     def _reap(self):
         try:
@@ -131,10 +132,11 @@ class Supervisor:
             done = (made - first["objects"]) / max(objects - first["objects"], 1)
             self._kill(first["kills"] + done * (kills - first["kills"]) - killed)
             self._disturb()
-            if time.monotonic() > next_roll_call:
+            if (began := time.monotonic()) > next_roll_call:
                 self._roll_call()
                 self._squeeze()
-                next_roll_call = time.monotonic() + ROLL_CALL_SECONDS
+                # Nobody is killed during one, so they get a quarter of the time at most.
+                next_roll_call = began + max(4 * (time.monotonic() - began), ROLL_CALL_SECONDS)
                 has_met_limits = (
                     self._counts["seen_spilled"] and self.figures()["refused_by_cgroup"]
                 )
@@ -181,7 +183,8 @@ class Supervisor:
             for family in [family for family in families if not family.is_stopped]:
                 for role, seat in enumerate(family.seats):
                     if family.is_doomed or (seat.is_busy and seat.steps < due[family][role]):
-                        return f"process group {family.pid} has not got on in seat {role}"
+                        family.resume()
+                        return f"seat {role} of process group {family.pid} has not got on"
             has_receivers = any(not (f.is_stopped or f.cgroup) for f in families)
             if has_receivers and self._board.total("messages") == messages:
                 return "no message has arrived"
@@ -208,8 +211,6 @@ class Supervisor:
     def _rest(self):
         """The survivors stay connected and let go of everything. So must the store."""
         store, keeper = self._scene.store, self._keeper
-        for family in self._families.values():
-            family.resume()
         self._board.is_resting = True
         self._await("hang", self._restless)
         self._drain()
@@ -228,6 +229,8 @@ class Supervisor:
         self._counts["keeper_heap_bytes"] = keeper.heap_bytes()
 
     def _restless(self):
+        for family in self._families.values():
+            family.resume()
         busy = [f.pid for f in self._families.values() if f.is_doomed or f.seats[LEADER].is_busy]
         return busy and f"process groups {busy} have not come to rest"
 
