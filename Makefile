@@ -66,6 +66,14 @@ lint-python: .venv/dev
 bench: install static .venv/dev .venv/peers
 	$(BIN)/python benches/run.py $(ONLY)
 
+# The promises that rest on the kernel, on Debian's and with cgroup v2. Needs qemu, and takes minutes.
+KERNEL ?= $(shell apt-cache depends linux-image-amd64 | awk '/Depends/ { print $$2; exit }')
+.PHONY: kernels
+kernels: install .venv/dev
+	scripts/in-vm $(KERNEL) $(BIN)/python -m pytest -p no:cacheprovider -v tests/machines/in_a_vm.py \
+		$(wildcard tests/test_p[135]_*.py) tests/memory/test_doctor.py tests/memory/test_explain.py \
+		-k 'not (that_ray_keeps or each_kind_of_segment or static_binary or without_root)'
+
 # Needs an NVIDIA GPU, so it is no part of `test` or `bench`.
 gpu: install .venv/dev
 	$(BIN)/python -m pytest tests/gpu/on_a_gpu.py

@@ -41,6 +41,8 @@ def test_four_workers_two_epochs_and_a_shared_model(tmp_path):
     program = script(
         tmp_path,
         """
+        import os
+
         import torch
         from torch.utils.data import DataLoader
 
@@ -50,6 +52,7 @@ def test_four_workers_two_epochs_and_a_shared_model(tmp_path):
         for epoch in range(2):
             print(sum(torch.equal(a, b) for a, b in zip(loader, serial, strict=True)))
 
+        vars(os).pop("memfd_create", None)  # As in conda's Python.
         weights = torch.zeros(32 << 20).share_memory_()
         child = torch.multiprocessing.get_context("fork").Process(target=weights.add_, args=(1,))
         child.start()

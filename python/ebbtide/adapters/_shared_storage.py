@@ -9,6 +9,8 @@ import os
 import threading
 from typing import Any
 
+from ebbtide import _memfd
+
 _NEEDED = ("_new_shared_fd_cpu", "_new_using_fd_cpu", "_share_fd_cpu_")
 
 _moving = threading.RLock()
@@ -27,7 +29,7 @@ def patch(storage_type: Any) -> None:
     def new(nbytes: int) -> Any:
         if nbytes <= 0:
             return stock_new(nbytes)
-        fd = os.memfd_create("torch-shared")
+        fd = _memfd.create("torch-shared")
         try:
             os.ftruncate(fd, nbytes)
             return storage_type._new_shared_fd_cpu(fd, nbytes)

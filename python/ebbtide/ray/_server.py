@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from ebbtide import _memfd
 from ebbtide._connect import _size_text
 from ebbtide._errors import InvalidInput, StoreGone
 
@@ -57,7 +58,7 @@ class Plan:
         )
 
     def _start(self, prefix: str, *options: str) -> "subprocess.Popen[str]":
-        with open(os.memfd_create("plan"), "w", encoding="utf-8") as file:
+        with open(_memfd.create("plan"), "w", encoding="utf-8") as file:
             file.write(self._toml(prefix))
             file.flush()
             serve = ["serve", "--config", f"/proc/self/fd/{file.fileno()}", *options]
