@@ -38,6 +38,11 @@ def cluster(*nodes: dict[str, Any]) -> Iterator[Cluster]:
                 node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
 
 
+def ray_command(*arguments: str) -> Any:
+    command = [Path(sys.executable).with_name("ebbtide"), "ray", *arguments, "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+
+
 def plasma_bytes() -> int:
     return shutil.disk_usage("/dev/shm").used
 
@@ -49,10 +54,9 @@ def ray_trim() -> None:
         with cluster({"num_cpus": 1, "object_store_memory": capacity_bytes}) as local:
             views = [ray.get(ray.put(np.full(8 * MIB, n, "u1"))) for n in range(count)][::16]
             before, started = plasma_bytes(), time.perf_counter()
-            command = [Path(sys.executable).with_name("ebbtide"), "ray", "trim", "--json"]
-            output = subprocess.check_output([*command, "--address", local.address])
+            report = ray_command("trim", "--address", local.address)
             after, seconds = plasma_bytes(), time.perf_counter() - started
-            assert json.loads(output)["nodes"][0]["outcome"] == "trimmed"
+            assert report["nodes"][0]["outcome"] == "trimmed"
             assert all((view == 16 * n).all() for n, view in enumerate(views))
             del views
         ours, returned = f"{size_text(after)} in {seconds:.1f} s", before - after
@@ -89,3 +93,25 @@ def ray_objects() -> None:
         rounds = [(seconds(True), seconds(False)) for _ in range(6)][1:]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     row("Put and get 16 MiB", time_text(ours), f"Ray {time_text(theirs)}", theirs / ours, ">= 1")
+
+
+def ray_tenants() -> None:
+    os.environ.pop("RAY_ADDRESS", None)
+    report = ray_command("tenants")
+    assert report["verdict"] != "unknown" and len(report["trials"]) == 4, report["reasons"]
+    solo, together, shared, stock = (trial["runs"] for trial in report["trials"])
+    placements = [trial["placement"] for trial in report["trials"]]
+
+    heading("Two tenants on Ray", "Figure")
+    slower, alone = max(run["seconds"] for run in together), solo[0]["seconds"]
+    measure = "The slower of two, in times solo"
+    row(measure, time_text(slower), f"Solo {time_text(alone)}", slower / alone, "<= 1.15")
+    misplaced = sum(len(placement["misplaced"]) for placement in placements)
+    checked = sum(placement["checked"] for placement in placements)
+    row("Tasks misplaced", f"{misplaced} of {checked}", "", misplaced, "<= 0")
+    ours, theirs = shared[0]["seconds"], stock[0]["seconds"]
+    measure = "Beside a greedy tenant, in times stock"
+    row(measure, time_text(ours), f"Ray {time_text(theirs)}", ours / theirs)
+    ours, theirs = shared[1]["hoarded_bytes"], stock[1]["hoarded_bytes"]
+    measure = "What the greedy one holds, in times stock"
+    row(measure, size_text(ours), f"Ray {size_text(theirs)}", ours / theirs)

@@ -28,6 +28,7 @@ BENCHMARKS = {
     "loaders": "loaders",
     "k8s": "patching",
     "ray_objects": "on_ray",
+    "ray_tenants": "on_ray",
     "ray_trim": "on_ray",
     "scan": "watching",
     "top": "watching",

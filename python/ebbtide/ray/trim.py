@@ -39,7 +39,7 @@ def read_usage(node: dict[str, Any]) -> Usage:
 
     reply = node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], False)
     store = reply.store_stats
-    counters = ("spilled_bytes_total", "restored_bytes_total", "cumulative_created_bytes")
+    counters = ("restored_bytes_total", "cumulative_created_bytes")
     # Ray's own services run for ever, but reserve nothing.
     is_working = any(
         worker.num_running_tasks and not all(r.startswith("node:") for r in worker.used_resources)
@@ -49,6 +49,7 @@ def read_usage(node: dict[str, Any]) -> Usage:
         used_bytes=store.object_store_bytes_used,
         capacity_bytes=store.object_store_bytes_avail,
         objects=store.num_local_objects,
+        spilled_bytes=store.spilled_bytes_total,
         traffic=[getattr(store, name, 0) for name in counters],
         is_working=is_working,
     )
@@ -285,22 +286,26 @@ def print_table(reports: list[dict[str, Any]], is_dry_run: bool) -> None:
         )
 
 
-def connect(address: str | None) -> None:
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{address!r} is not a Ray address. Give HOST:PORT of the head.")
+    return host.strip("[]"), int(port)
+
+
+def connect(address: str | None, **options: Any) -> None:
     """Joins a running cluster and never starts one. Raises `ConnectionError`."""
     import ray
 
     address = address or os.environ.get("RAY_ADDRESS") or "auto"
-    host, _, port = address.rpartition(":")
     if address != "auto" and not address.startswith("ray://"):
-        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-            raise ValueError(f"{address!r} is not a Ray address. Give HOST:PORT of the head.")
         try:
             # Ray itself would keep trying for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            socket.create_connection(split_address(address), timeout=10).close()
         except OSError as error:
             raise ConnectionError(f"no Ray answers at {address!r}: {error}") from None
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     except RuntimeError as error:
         raise ConnectionError(str(error)) from None
 

@@ -1,0 +1,1 @@
+"""`ebbtide ray tenants`, the isolation benchmark."""

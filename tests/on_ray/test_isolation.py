@@ -1,0 +1,198 @@
+"""`ebbtide ray tenants`. No test depends on which side of its bound a measured overhead falls."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from planting import only
+from support import EBBTIDE, MIB, boxed, need_modules, python, run, script
+
+COMMAND = [EBBTIDE, "ray", "tenants"]
+# Ray starts some forty processes, which on a busy machine takes minutes.
+SECONDS = 900
+# By default workers yield to all else, and on a busy machine they would starve.
+ENVIRONMENT = {"RAY_worker_niceness": "0", "RAY_ADDRESS": "", "no_proxy": "*"}
+
+pytestmark = pytest.mark.timeout(SECONDS + 60)
+
+
+@pytest.fixture(autouse=True)
+def _needs_ray():
+    need_modules("ray", "grpc", "aiohttp_cors", "pandas", "pyarrow")
+
+
+@pytest.fixture
+def short_path():
+    """Ray puts sockets below it, so pytest's own would be too long."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+        yield directory
+
+
+def tenants(*options, env=None, **keywords):
+    environment = ENVIRONMENT | (env or {})
+    return run([*boxed(), *COMMAND, *options], check=False, env=environment, **keywords)
+
+
+def test_every_trial_on_a_local_cluster(short_path):
+    options = ["--json", "--batches", "3", "--memory", "100MiB"]
+    result = tenants(*options, env={"TMPDIR": short_path}, timeout=SECONDS)
+    assert result.returncode in (0, 1), result
+    report = json.loads(result.stdout)
+    is_slow = report["overhead"] > 1.15
+    assert (result.returncode, report["verdict"]) == ((1, "bad") if is_slow else (0, "good"))
+    assert ["overhead" in reason for reason in report["reasons"]] == is_slow * [True], report
+
+    trials = {trial["name"]: trial for trial in report["trials"]}
+    assert list(trials) == ["solo", "together", "shared", "stock"]
+    solo, together = trials["solo"]["runs"], trials["together"]["runs"]
+    assert [run["subcluster"] for run in solo + together] == ["a", "a", "b"]
+    assert report["overhead"] == max(run["seconds"] for run in together) / solo[0]["seconds"]
+    for trial in trials.values():
+        placement = trial["placement"]
+        assert placement["checked"] >= 6 and placement["misplaced"] == []
+        assert placement["incomplete"] is None
+    for run_ in [*solo, *together, only(trials["shared"]["runs"], tenant="modest")]:
+        assert run_["is_intact"] and run_["hint_bytes"] == 100 * MIB
+        # A batch of 4 MB is on the CPU node, and then on the other.
+        assert run_["peak_bytes"] >= 8_000_000 and 0 <= run_["leftover_bytes"] <= run_["peak_bytes"]
+
+    ours, stock = (only(trials[name]["runs"], tenant="greedy") for name in ("shared", "stock"))
+    assert 64 * MIB < ours["hoarded_bytes"] <= ours["peak_bytes"] <= 2 * 64 * MIB
+    assert ours["ray_spilled_bytes"] == 0 and ours["ray_store_bytes"] < 64 * MIB
+    assert stock["hoarded_bytes"] == 576 * MIB and stock["peak_bytes"] is None
+    assert stock["ray_spilled_bytes"] > 0 and stock["ray_store_bytes"] > 256 * MIB
+    assert not list(Path(short_path).rglob("gcs_server.out"))
+
+
+# Prints what came of each step.
+ON_A_USERS_CLUSTER = """
+    import json, os, subprocess, sys, psutil, ray, ray.cluster_utils, ebbtide.ray
+
+    hidden, *command = sys.argv[1:]
+    cluster = ray.cluster_utils.Cluster()
+    os.environ.update(RAY_enable_worker_prestart="0", RAY_enable_metrics_collection="0")
+    os.environ["PYTHONPATH"] = hidden
+    # The mistake: the head has a tenant's label, and its CPU.
+    cluster.add_node(labels={"ray-subcluster": "a"}, include_dashboard=True)
+    del os.environ["PYTHONPATH"]
+    seen = {}
+
+    def tenants(*options, **environment):
+        result = subprocess.run(
+            [*command, *options], env=os.environ | environment, capture_output=True, text=True
+        )
+        return result.returncode, result.stdout, result.stderr
+
+    seen["one subcluster"] = tenants("--address", cluster.address)
+    os.environ["PYTHONPATH"] = hidden
+    cluster.add_node(labels={"ray-subcluster": "b"})
+    del os.environ["PYTHONPATH"]
+
+    def has_ebbtide(batch=None):
+        try:
+            import ebbtide
+        except ImportError:
+            return {"has_ebbtide": [False]}
+        return {"has_ebbtide": [True]}
+
+    def pipeline():
+        return [has_ebbtide(), *ray.data.range(1).map_batches(has_ebbtide).take_all()]
+
+    ray.init(cluster.address, log_to_driver=False)
+    seen["stock"] = ebbtide.ray.run_tenants({"b": pipeline}), bool(ebbtide.ray.verify_placement())
+    ray.shutdown()
+
+    seen["misplaced"] = tenants("--batches", "8", "--profile", RAY_ADDRESS=cluster.address)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with psutil.Popen([*command, "--json", "--address", cluster.address], **pipes) as process:
+        next(line for line in process.stderr if "starting" in line)
+        [driver] = [child for child in process.children() if "spawn_main" in str(child.cmdline())]
+        driver.kill()
+        seen["killed"] = process.wait(), json.load(process.stdout)
+    print(json.dumps(seen), flush=True)
+    os._exit(0)
+"""
+
+
+def test_a_cluster_without_ebbtide_whose_head_is_mislabelled(tmp_path, short_path):
+    (hidden := tmp_path / "hidden").mkdir()
+    script(hidden, "raise ModuleNotFoundError('no ebbtide here')", "ebbtide.py")
+    environment = ENVIRONMENT | {"RAY_TMPDIR": short_path}
+    options = {"prefix": boxed(), "env": environment, "cwd": tmp_path, "timeout": SECONDS}
+    output = python(ON_A_USERS_CLUSTER, hidden, *COMMAND, **options).stdout
+    seen = json.loads(output.splitlines()[-1])
+
+    assert seen["stock"] == [{"b": [{"has_ebbtide": [False]}, {"has_ebbtide": False}]}, True]
+    for step, status, texts in [
+        ("one subcluster", 125, ["Verdict: unknown", "two subclusters"]),
+        ("misplaced", 1, ["Verdict: bad", "of solo.first ran on the head", "leftover"]),
+    ]:
+        assert seen[step][0] == status and all(text in seen[step][1] for text in texts), seen[step]
+    for stage, function in [("prepare", "prepare ("), ("model", "__call__ (")]:
+        graphs = tmp_path.glob(f"profiles/solo-first-{stage}-*.svg")
+        assert any(function in graph.read_text() for graph in graphs), stage
+    status, report = seen["killed"]
+    assert (status, report["verdict"]) == (125, "unknown") and "died" in report["reasons"][0]
+
+
+def test_bad_usage():
+    for option, value in [
+        ("--address", "ray://head:10001"),
+        ("--memory", "50%"),
+        ("--memory", "0"),
+        ("--batches", "1"),
+        ("--profile", os.devnull),
+    ]:
+        result = tenants(option, value)
+        assert result.returncode == 2 and repr(value) in result.stderr, result
+
+
+def test_no_cluster_or_no_ray_is_no_verdict(tmp_path):
+    # Nothing listens in a new box.
+    result = tenants("--address", "127.0.0.1:6379")
+    assert result.returncode == 125 and "no Ray answers" in result.stdout, result
+    script(tmp_path, "raise ModuleNotFoundError('no Ray here')", "ray.py")
+    result = tenants(env={"PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 125 and "ebbtide[ray]" in result.stderr, result
+
+
+def test_verdicts():
+    from ebbtide.ray import Placement
+    from ebbtide.ray._isolation.report import Report, Run, Trial
+
+    def trial(name, *runs, incomplete=None):
+        known = {"subcluster": "a", "nodes": 2, "ray_store_bytes": None, "ray_spilled_bytes": 0}
+        runs = [Run(**{"tenant": "first"} | known | figures) for figures in runs]
+        placement = Placement(checked=9, misplaced=[], incomplete=incomplete)
+        return Trial(name=name, runs=runs, placement=placement)
+
+    def verdict(*trials, trouble=None):
+        report = Report([trial("solo", {"seconds": 10}), *trials], trouble)
+        assert f"Verdict: {report.verdict()[0]}" in report.text()
+        return report.verdict()[0]
+
+    slow = trial("together", {"seconds": 9}, {"seconds": 11.6})
+    assert verdict(trial("together", {"seconds": 11.5}, {"seconds": 9})) == "good"
+    assert verdict(slow) == verdict(slow, trouble="a node was lost") == "bad"
+    assert verdict(trouble="a node was lost") == "unknown"
+    assert verdict(trial("together", {"seconds": 10}, incomplete="cut short")) == "unknown"
+    assert verdict(trial("shared", {"is_intact": False})) == "bad"
+    assert verdict(trial("shared", {"tenant": "greedy", "peak_bytes": 128 * MIB})) == "good"
+    assert verdict(trial("shared", {"tenant": "greedy", "peak_bytes": 129 * MIB})) == "bad"
+
+
+def test_a_hint_must_fit_a_node_of_each_kind():
+    from ebbtide import Error
+    from ebbtide.ray._isolation.cluster import CPU_NODE, GPU_NODE, Subcluster
+
+    cpu = {"Resources": {"CPU": 1, "memory": CPU_NODE["memory"]}}
+    gpu = {"Resources": {"GPU": 1, "memory": GPU_NODE["memory"]}}
+    Subcluster("a", [cpu, gpu]).check(2048 * MIB)
+    with pytest.raises(Error, match="more than any CPU node of 'a' has: 2048 MiB"):
+        Subcluster("a", [cpu, gpu]).check(2049 * MIB)
+    with pytest.raises(Error, match="no CPU"):
+        Subcluster("a", [gpu]).check(None)
