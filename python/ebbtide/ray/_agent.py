@@ -59,6 +59,7 @@ def agent_at(home: Home) -> Any:
 class Agent:
     def __init__(self, home: Home) -> None:
         self._home = home
+        self._is_stopping = threading.Event()
         self._numbers = itertools.count()
         # For each key that we leased, the agents that hold a copy.
         self._copiers: dict[str, set[Home]] = {}
@@ -77,16 +78,18 @@ class Agent:
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         prefix = os.path.join(session, "sockets", self._home.name)
         self._server = plan.serve(prefix)
-        threading.Thread(target=_end_with, args=[self._server], daemon=True).start()
+        threading.Thread(
+            target=_end_with, args=[self._server, self._is_stopping], daemon=True
+        ).start()
         self._stores = {name: connect(path) for name, path in plan.sockets(prefix).items()}
         # One each, so that a full tenant's waiting holds up no other.
         self._waiters = {name: ThreadPoolExecutor(64) for name in self._stores}
         return plan.sockets(prefix)
 
     async def stop(self) -> None:
-        """Never returns: the agent ends when its store has."""
+        self._is_stopping.set()
         self._server.terminate()
-        await asyncio.Event().wait()
+        await asyncio.to_thread(self._server.wait)
 
     async def stats(self) -> dict[str, dict[str, Any]]:
         return {name: store.stats() for name, store in self._stores.items()}
@@ -210,8 +213,10 @@ class Agent:
             self._delete(tenant, key)
 
 
-def _end_with(server: Any) -> None:
+def _end_with(server: Any, is_stopping: threading.Event) -> None:
     """An agent without its store must make way for a new one."""
     for line in server.stderr:
         sys.stderr.write(line)
-    os._exit(1)
+    # Ray would report that as a crash.
+    if not is_stopping.is_set():
+        os._exit(1)

@@ -93,6 +93,8 @@ class Registry:
             awaited(agent.stop.remote(), str(home)) for agent, home, _ in self._agents.values()
         ]
         await asyncio.gather(*stops, return_exceptions=True)
+        for agent, _, _ in self._agents.values():
+            ray.kill(agent)
 
     async def stats(self) -> dict[str, Any]:
         nodes = list(self._agents)
