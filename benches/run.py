@@ -30,6 +30,7 @@ BENCHMARKS = {
     "ray_objects": "on_ray",
     "ray_tenants": "on_ray",
     "ray_trim": "on_ray",
+    "ray_data": "ray_data",
     "scan": "watching",
     "top": "watching",
 }
