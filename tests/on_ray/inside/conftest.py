@@ -13,15 +13,17 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
     """A head without CPUs, and a node for each of the subclusters `a` and `b`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         os.environ.update(RAY_TMPDIR=directory, no_proxy="*", RAY_enable_worker_prestart="0")
         import ray
         from ray.cluster_utils import Cluster
 
+        # It is slow to start, and Ray Data's tests can do without.
+        dashboard = not all(i.path.name.startswith("test_ray_data") for i in request.session.items)
         cluster = Cluster()
-        cluster.add_node(num_cpus=0, object_store_memory=128 * MIB, include_dashboard=True)
+        cluster.add_node(num_cpus=0, object_store_memory=128 * MIB, include_dashboard=dashboard)
         cluster.ids = {}
         for name in "ab":
             labels = {"ray-subcluster": name}
