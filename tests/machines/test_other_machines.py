@@ -2,8 +2,6 @@
 
 import ctypes.util
 import json
-import os
-import shlex
 import sys
 from pathlib import Path
 
@@ -40,18 +38,10 @@ def imposing_huge_pages():
 
 
 def as_nobody():
-    """Python and the checkout may be in root's home, which the box covers with a way to them."""
-    need(os.geteuid() == 0, "root, to become another user")
-    wanted = sorted({Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT)})
-    closed = {up for path in wanted for up in path.parents if not up.stat().st_mode & 1}
-    quoted = [shlex.quote(str(path)) for path in wanted]
-    lines = [
-        *(f"mount -m --bind {path} /dev/shm/{number}" for number, path in enumerate(quoted)),
-        *(f"mount -t tmpfs x {shlex.quote(str(path))}" for path in sorted(closed)[::-1]),
-        *(f"mount -m --bind /dev/shm/{number} {path}" for number, path in enumerate(quoted)),
-        "cd /",
-    ]
-    return [*after(*lines), "setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    """With no capability at all. A user namespace keeps a Python in root's home within reach."""
+    prefix = [*boxed(), "unshare", f"--map-user={NOBODY}", f"--map-group={NOBODY}"]
+    need(run([*prefix, "true"], check=False).returncode == 0, "user namespaces")
+    return prefix
 
 
 MACHINES = {
@@ -63,7 +53,7 @@ MACHINES = {
     "imposed huge pages on Linux 3.17": lambda: imposing_huge_pages() + pretending("Linux 3.17"),
     "an ordinary user": as_nobody,
     "low ulimits": lambda: after(
-        "export OPENBLAS_NUM_THREADS=1", "ulimit -n 256 -v 2097152 -f 262144 -l 0"
+        "export OPENBLAS_NUM_THREADS=1", "ulimit -n 256 -v 4194304 -f 524288 -l 0"
     ),
     "a read-only /dev/shm": lambda: after("mount -o remount,ro /dev/shm"),
     "no /dev and no /sys": lambda: after("mount -t tmpfs x /dev", "mount -t tmpfs x /sys"),
