@@ -33,6 +33,8 @@ MAX_STOPPED = 2
 # They take the first member records, so that the workers' holds lie in two banks of the table.
 BYSTANDERS = 10
 KILLS_PER_ROUND = 500
+# Ten are usually enough.
+ROLL_CALLS_TO_MEET_LIMITS = 100
 ROLL_CALL_SECONDS, NAP_SECONDS = 0.25, 0.02
 
 
@@ -137,12 +139,18 @@ class Supervisor:
                 self._squeeze()
                 # Nobody is killed during one, so they get a quarter of the time at most.
                 next_roll_call = began + max(4 * (time.monotonic() - began), ROLL_CALL_SECONDS)
-                has_met_limits = (
-                    self._counts["seen_spilled"] and self.figures()["refused_by_cgroup"]
-                )
-                if killed >= kills and made >= objects and has_met_limits:
+                if self._has_met_limits() and killed >= kills and made >= objects:
                     return
             time.sleep(self._dice.random() * NAP_SECONDS)
+
+    def _has_met_limits(self):
+        figures = self.figures()
+        unmet = [name for name in ("seen_spilled", "refused_by_cgroup") if not figures[name]]
+        if unmet and figures["roll_calls"] > ROLL_CALLS_TO_MEET_LIMITS:
+            raise Fault(
+                f"limit ignored: after {self._counts['squeezes']} squeezes, {unmet[0]} is 0"
+            )
+        return not unmet
 
     def _fill_seats(self):
         for number in range(FAMILIES):
