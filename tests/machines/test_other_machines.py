@@ -55,7 +55,7 @@ MACHINES = {
     "low ulimits": lambda: after(
         "export OPENBLAS_NUM_THREADS=1", "ulimit -n 256 -v 4194304 -f 524288 -l 0"
     ),
-    "a read-only /dev/shm": lambda: after("mount -o remount,ro /dev/shm"),
+    "a read-only /dev/shm": lambda: after("mount -t tmpfs -o ro x /dev/shm"),
     "no /dev and no /sys": lambda: after("mount -t tmpfs x /dev", "mount -t tmpfs x /sys"),
     "PID 1": as_pid_1,
 }
