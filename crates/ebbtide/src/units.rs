@@ -41,7 +41,7 @@ impl FromStr for Size {
         } else if unit == "%" {
             let percent = number.parse::<f64>().ok().filter(|percent| *percent <= 100.0);
             percent.map(|p| (Gauge::of_this_process().capacity_bytes() as f64 * p / 100.0) as u64)
-        } else if unit.chars().all(|c| c.is_ascii_alphabetic()) {
+        } else if is_unit(unit) {
             parse_size::parse_size(format!("{number}{unit}")).ok()
         } else {
             None
@@ -52,6 +52,14 @@ impl FromStr for Size {
             ))
         })
     }
+}
+
+/// Checked here, because `parse_size` would take the `e` of `4eG` for an exponent.
+fn is_unit(text: &str) -> bool {
+    let text = text.to_ascii_lowercase();
+    let text = text.strip_suffix('b').unwrap_or(&text);
+    text.is_empty()
+        || matches!(text.strip_suffix('i').unwrap_or(text), "k" | "m" | "g" | "t" | "p" | "e")
 }
 
 impl fmt::Display for Size {
@@ -132,6 +140,8 @@ mod tests {
             (".5GiB", GIB / 2),
             ("1_000_000", 1_000_000),
             ("100B", 100),
+            ("1E", 1_000_000_000_000_000_000),
+            ("1EiB", 1 << 60),
         ] {
             assert_eq!(text.parse::<Size>().unwrap(), Size(bytes), "{text:?}");
         }
@@ -141,7 +151,10 @@ mod tests {
 
     #[test]
     fn mistyped_sizes_are_refused_by_name() {
-        for text in ["", ".", "MiB", "-1G", "1,5GiB", "1 2G", "12MiBs", "1.2.3G", "101%", "99EiB"] {
+        for text in [
+            "", ".", "MiB", "-1G", "1,5GiB", "1 2G", "12MiBs", "1.2.3G", "101%", "99EiB", "4eG",
+            "4EEi",
+        ] {
             let error = text.parse::<Size>().expect_err(text).to_string();
             assert!(error.contains(&format!("{text:?}")), "{error}");
         }
