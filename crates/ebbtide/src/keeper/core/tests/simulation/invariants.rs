@@ -1,5 +1,6 @@
 //! The promises, checked against one store's model, keeper and kernel.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use rangemap::RangeSet;
@@ -115,10 +116,21 @@ impl Run<'_> {
         stats
     }
 
+    /// An object that has ended keeps those inside it while a pin or the disk has its block.
+    fn kept(&self) -> BTreeSet<ObjectId> {
+        let keeper = &self.sim.keeper;
+        let lingers = |id: &ObjectId| {
+            (keeper.is_pinned(id.slot()) || keeper.is_in_transfer(id.slot()))
+                && self.sim.slot(*id).state().generation() == id.generation()
+        };
+        let lingering = self.model.objects.iter().filter(|(id, _)| lingers(id));
+        self.model.alive_with(lingering.flat_map(|(_, object)| object.children.clone()).collect())
+    }
+
     /// P4: one look at the table frees all that has ended.
     pub(super) fn check_stats(&mut self) {
         let (stats, model) = (self.true_stats(), &self.model);
-        let lens: Vec<u64> = model.alive().iter().map(|id| model.objects[id].len).collect();
+        let lens: Vec<u64> = self.kept().iter().map(|id| model.objects[id].len).collect();
         assert_eq!(stats.live_bytes + stats.spilled_bytes, lens.iter().sum::<u64>());
         assert_eq!(stats.objects, lens.iter().filter(|len| **len > 0).count() as u64);
         assert_eq!(stats.names, model.names.len() as u64);
@@ -142,7 +154,7 @@ impl Run<'_> {
 
     /// The pages that live objects and pins touch.
     fn needed_pages(&self) -> RangeSet<u64> {
-        let alive = self.model.alive();
+        let alive = self.kept();
         let touched = alive.iter().map(|id| &self.model.objects[id]).map(|object| {
             let is_paged = size(&object.block) > PAGED_FROM_BYTES;
             if is_paged { object.extent() } else { object.block.clone() }

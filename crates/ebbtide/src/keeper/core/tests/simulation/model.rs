@@ -102,8 +102,12 @@ impl Model {
     }
 
     pub(super) fn alive(&self) -> BTreeSet<ObjectId> {
+        self.alive_with(Vec::new())
+    }
+
+    pub(super) fn alive_with(&self, mut found: Vec<ObjectId>) -> BTreeSet<ObjectId> {
         let held = self.objects.iter().filter(|(_, object)| !object.holds.is_empty());
-        let mut found: Vec<_> = held.map(|(id, _)| *id).collect();
+        found.extend(held.map(|(id, _)| *id));
         found.extend(self.names.values().map(|(id, _)| *id));
         found.extend(self.tickets.iter().map(|ticket| ticket.object));
         let mut alive = BTreeSet::new();
