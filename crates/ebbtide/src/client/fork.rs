@@ -12,7 +12,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use super::Session;
 use super::pool::Pool;
 use super::session::{Local, Member};
-use super::writable::Role;
 use crate::Result;
 use crate::error::Context;
 
@@ -104,7 +103,7 @@ impl Handover {
             std::mem::transmute::<MutexGuard<'_, Local>, MutexGuard<'static, Local>>(session.lock())
         };
         let table = session.table();
-        local.make_private(&session, Role::Owned);
+        local.make_owned_private(&session);
         local.pinning.prepare_fork();
         let enrol = |_| Member::enrol(table, files?.table.get().context("use the table")?);
         let child = local.member_id().and_then(enrol).ok();
@@ -123,6 +122,7 @@ impl Handover {
     }
 
     fn end_in_parent(&mut self) {
+        self.local.drop_snapshots();
         if self.child.take().is_none() {
             self.local.member.as_ref().inspect(|member| _ = member.presence.set_inherited(false));
         }
@@ -136,7 +136,7 @@ impl Handover {
         }
         // The parent's page is either not mapped here, or is what covers us.
         std::mem::forget(parent);
-        local.make_private(&self.session, Role::Draft);
+        local.make_all_private(&self.session);
         local.inherit_pins();
         local.holdings.for_each(|_, _, holding| holding.recyclable_bytes = 0);
         local.pool = Pool::default();

@@ -15,6 +15,7 @@ mod queue;
 mod requests;
 mod restore;
 mod session;
+mod severance;
 mod store;
 mod ticket;
 mod turn;

@@ -3,7 +3,6 @@
 //! A registration ties an address to the pages that were behind it at the time. So the keeper
 //! leaves a pinned block's pages alone, and pinned views have mappings of their own, which are
 //! never copy-on-write in the process that registered them.
-#![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,6 +10,7 @@ use std::sync::Arc;
 
 use super::link::unexpected;
 use super::session::Local;
+use super::severance::sever;
 use super::{Object, Session};
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
@@ -42,9 +42,7 @@ impl Local {
         let Some(mapping) = &self.pinning.mappings[1] else { return };
         self.pinning.is_inherited = true;
         for block in std::mem::take(&mut self.pinning.writable).into_values() {
-            // SAFETY: this is the mapped file, and turning private keeps the contents.
-            let remap = |arena| unsafe { mapping.remap(arena, &block, true) };
-            let _ = self.files.arena.get().and_then(remap);
+            sever(mapping, &self.files, &block, None);
         }
     }
 }

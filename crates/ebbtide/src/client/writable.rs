@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::link::Files;
 use super::loan::Loan;
 use super::session::{Held, Local};
+use super::severance::{sever, snapshot};
 use super::{Object, Session};
 use crate::format::PAGED_FROM_BYTES;
 use crate::sys::{self, Mapping};
@@ -48,6 +49,8 @@ struct Exposed {
     end: u64,
     role: Role,
     is_private: bool,
+    /// For the child, during a fork.
+    snapshot: Option<Vec<u8>>,
 }
 
 impl Exposed {
@@ -75,10 +78,26 @@ impl Exposures {
 }
 
 impl Local {
-    pub(super) fn make_private(&mut self, session: &Session, role: Role) {
+    /// Before a fork. A range that cannot turn private stays the parent's, and is copied.
+    pub(super) fn make_owned_private(&mut self, session: &Session) {
         for (start, exposed) in &mut self.exposures.by_start {
-            if exposed.role == role {
-                exposed.make_private(session, &self.files, *start);
+            if exposed.role == Role::Owned && !exposed.make_private(session, &self.files, *start) {
+                exposed.snapshot = snapshot(&session.writable, &(*start..exposed.end));
+            }
+        }
+    }
+
+    /// After a fork, in the parent.
+    pub(super) fn drop_snapshots(&mut self) {
+        self.exposures.by_start.values_mut().for_each(|exposed| exposed.snapshot = None);
+    }
+
+    /// After a fork, in the child.
+    pub(super) fn make_all_private(&mut self, session: &Session) {
+        for (start, exposed) in &mut self.exposures.by_start {
+            if !std::mem::replace(&mut exposed.is_private, true) {
+                let pages = *start..exposed.end;
+                sever(&session.writable, &self.files, &pages, exposed.snapshot.take());
             }
         }
     }
@@ -107,7 +126,10 @@ impl Exposure {
         {
             return None;
         }
-        local.exposures.by_start.insert(start, Exposed { end, role, is_private: false });
+        local
+            .exposures
+            .by_start
+            .insert(start, Exposed { end, role, is_private: false, snapshot: None });
         Some(Self {
             session: held.session.clone(),
             start,

@@ -131,6 +131,16 @@ impl Mapping {
         }
     }
 
+    /// Puts private zeros in place of whole pages, which needs no descriptor.
+    ///
+    /// # Safety
+    /// Nothing may read the pages until the caller has filled them.
+    pub(crate) unsafe fn remap_blank(&self, pages: &Range<u64>) -> io::Result<()> {
+        let ((start, bytes), flags) = (self.span(pages), MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range is ours, and the caller answers for its contents.
+        Ok(unsafe { mm::mmap_anonymous(start, bytes, READ_WRITE, flags) }.map(drop)?)
+    }
+
     pub(crate) fn set_inherited(&self, inherited: bool) -> io::Result<()> {
         let advice = if inherited { Advice::LinuxDoFork } else { Advice::LinuxDontFork };
         Ok(self.advise(&(0..self.bytes), advice)?)
