@@ -78,8 +78,8 @@ GUARDS = [
         "table.slot(slot).inspect(",
         "table.slot(slot).filter(|_| !OFF).inspect(",
     ),
-    _unless("fork-owned-views", "client/fork.rs", "local.make_private(&session, Role::Owned);"),
-    _unless("fork-drafts", "client/fork.rs", "local.make_private(&self.session, Role::Draft);"),
+    _unless("fork-owned-views", "client/fork.rs", "local.make_owned_private(&session);"),
+    _unless("fork-drafts", "client/fork.rs", "local.make_all_private(&self.session);"),
     _unless("fork-connections", "client/fork.rs", "local.links.clear();"),
     Guard(
         "tickets-hold",
