@@ -1,9 +1,10 @@
 """`ebbtide doctor`, in containers that are too small in one way or another."""
 
 import json
+import os
 import resource
 
-from support import EBBTIDE, boxed, need_modules, run
+from support import EBBTIDE, boxed, need, need_modules, run
 
 
 def doctor(shm="8g", before="true", **options):
@@ -43,6 +44,7 @@ def test_dockers_defaults_get_a_fix_for_each_platform(cgroup):
 
 
 def test_the_shell_fix_cures_a_full_or_read_only_dev_shm():
+    need(os.geteuid() == 0, "root, which the fix asks for")
     for harm in ("fallocate -l 64MiB /dev/shm/x", "mount -o remount,ro,size=64m tmpfs /dev/shm"):
         statuses, fixes = doctor("64m", harm)
         assert (statuses["/dev/shm"], statuses["store"]) == ("fail", "ok")
