@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -70,13 +71,14 @@ def test_every_trial_on_a_local_cluster(short_path):
 # Prints what came of each step.
 ON_A_USERS_CLUSTER = """
     import json, os, subprocess, sys, psutil, ray, ray.cluster_utils, ebbtide.ray
+    from ebbtide.ray._isolation.cluster import add_node
 
     hidden, *command = sys.argv[1:]
     cluster = ray.cluster_utils.Cluster()
     os.environ.update(RAY_enable_worker_prestart="0", RAY_enable_metrics_collection="0")
     os.environ["PYTHONPATH"] = hidden
     # The mistake: the head has a tenant's label, and its CPU.
-    cluster.add_node(labels={"ray-subcluster": "a"}, include_dashboard=True)
+    add_node(cluster, labels={"ray-subcluster": "a"}, include_dashboard=True)
     del os.environ["PYTHONPATH"]
     seen = {}
 
@@ -88,7 +90,7 @@ ON_A_USERS_CLUSTER = """
 
     seen["one subcluster"] = tenants("--address", cluster.address)
     os.environ["PYTHONPATH"] = hidden
-    cluster.add_node(labels={"ray-subcluster": "b"})
+    add_node(cluster, labels={"ray-subcluster": "b"})
     del os.environ["PYTHONPATH"]
 
     def has_ebbtide(batch=None):
@@ -196,3 +198,13 @@ def test_a_hint_must_fit_a_node_of_each_kind():
         Subcluster("a", [cpu, gpu]).check(2049 * MIB)
     with pytest.raises(Error, match="no CPU"):
         Subcluster("a", [gpu]).check(None)
+
+
+def test_a_node_that_is_slow_to_start_is_tried_again():
+    from ebbtide.ray._isolation.cluster import add_node
+
+    slow = Exception("The current node timed out during startup.")
+    assert add_node(Mock(**{"add_node.side_effect": [slow, slow, "node"]})) == "node"
+    for failures in ([slow, slow, slow], [OSError("no room")]):
+        with pytest.raises(Exception, match=str(failures[-1])):
+            add_node(Mock(**{"add_node.side_effect": [*failures, "node"]}))

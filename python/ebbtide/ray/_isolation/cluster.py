@@ -15,6 +15,7 @@ from ebbtide.ray.trim import GIB, MIB, size_text
 CPU_NODE = {"num_cpus": 1, "memory": 2 * GIB, "object_store_memory": 128 * MIB}
 # Its GPU is only a figure for the scheduler.
 GPU_NODE = {"num_cpus": 0, "num_gpus": 1, "memory": 8 * GIB, "object_store_memory": 256 * MIB}
+NODE_RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,18 @@ def two_subclusters() -> tuple[Subcluster, Subcluster]:
     return first, second
 
 
+def add_node(cluster: Any, **options: Any) -> Any:
+    """Tries again, since on a busy machine a raylet gives up on its agents after a fixed 15 s."""
+    for _ in range(NODE_RETRIES):
+        try:
+            return cluster.add_node(**options)
+        # Ray raises a plain exception.
+        except Exception as error:
+            if "timed out during startup" not in str(error):
+                raise
+    return cluster.add_node(**options)
+
+
 @contextlib.contextmanager
 def local_cluster(directory: str) -> Iterator[str]:
     """Gives the address of a new cluster, whose files are all in `directory`."""
@@ -72,10 +85,10 @@ def local_cluster(directory: str) -> Iterator[str]:
 
     cluster = Cluster()
     try:
-        cluster.add_node(num_cpus=0, object_store_memory=80 * MIB, include_dashboard=True)
+        add_node(cluster, num_cpus=0, object_store_memory=80 * MIB, include_dashboard=True)
         for label in "ab":
             for node in (CPU_NODE, GPU_NODE):
-                cluster.add_node(labels={LABEL: label}, **node)
+                add_node(cluster, labels={LABEL: label}, **node)
         yield cluster.address
     finally:
         for node in cluster.list_all_nodes():
