@@ -1,5 +1,6 @@
 """`ebbtide.ray.put` and `get`."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 import ray
@@ -70,6 +72,7 @@ def test_no_copy_on_one_node_and_one_copy_on_another(cluster):
     assert shutil.disk_usage("/dev/shm").used - plasma_bytes < 4 * MIB
     keepers = [figure("keeper_pid", node) for node in cluster.ids.values()]
     assert all(100 * MIB <= kernel_bytes(pid) < 100 * MIB + ALLOWANCE_BYTES for pid in keepers)
+    assert not any(psutil.Process(pid).net_connections("inet") for pid in keepers)
     del ref
     assert eventually(lambda: max(map(kernel_bytes, keepers)) < ALLOWANCE_BYTES, 15)
 
@@ -101,6 +104,16 @@ def test_a_tensor_is_the_readers_own():
     ref = put(torch.ones(MIB, dtype=torch.bfloat16))
     get(ref).zero_()
     assert torch.equal(get(ref), torch.ones(MIB, dtype=torch.bfloat16))
+
+
+def test_an_async_actor_gets_from_another_node():
+    @ray.remote(label_selector={"ray-subcluster": "b"})
+    class Reader:
+        async def total(self, ref):
+            return (await asyncio.to_thread(get, ref)).sum()
+
+    reader, ref = Reader.remote(), make("a")
+    assert ray.get([reader.total.remote(ref) for _ in range(4)]) == 4 * [np.arange(2 * MIB).sum()]
 
 
 def test_refs_inside_an_object_live_as_long_as_it_does():
@@ -157,6 +170,8 @@ def test_a_full_tenant_stops_only_itself():
     held = [put(np.arange(2 * MIB), tenant="b") for _ in range(2)]
     with pytest.raises(ebbtide.StoreFull, match="48 MiB"):
         put(np.arange(2 * MIB), tenant="b", timeout=0)
+    small = [put(np.ones(60_000, "u1"), tenant="b", timeout=0) for _ in range(400)]
+    assert get(small[-1]).all()
     remote = make("a", tenant="b")
     with pytest.raises(ebbtide.StoreFull):
         get(remote, timeout=0)
@@ -228,6 +243,16 @@ def test_new_stores_follow_a_shutdown_at_once():
     with pytest.raises(ebbtide.StoreGone):
         get(old)
     assert is_right(put(view))
+
+
+def test_retain_reaches_the_nodes(cluster):
+    ebbtide.ray.shutdown()
+    ebbtide.ray.init(limit="512MiB", retain="forever")
+    make("a")
+    assert all_is_freed()
+    # Longer than it stays warm by default.
+    time.sleep(3)
+    assert kernel_bytes(figure("keeper_pid", cluster.ids["a"])) >= 16 * MIB
 
 
 def test_the_stores_end_with_their_job(cluster):

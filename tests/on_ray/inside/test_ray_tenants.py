@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import signal
 import time
 import traceback
 
@@ -104,10 +105,27 @@ def test_a_greedy_tenant_fails_alone_on_a_shared_node():
         ebbtide.ray.shutdown()
 
 
-def test_a_killed_pipeline_is_reported():
-    with pytest.raises(TenantFailed, match="tenant 'b' failed") as raised:
-        run_tenants({"b": lambda: os._exit(1)})
-    assert isinstance(raised.value.failures["b"], ray.exceptions.WorkerCrashedError)
+def test_a_stage_that_raises_and_a_killed_pipeline_are_both_reported(tmp_path):
+    def faulty_stage(batch):
+        raise LookupError(ray.get_runtime_context().get_assigned_resources()["memory"])
+
+    def raising():
+        from ray import data
+
+        data.range(1).map_batches(faulty_stage, memory=7 * MIB).take_all()
+
+    def killed():
+        with open(tmp_path / "runs", "a") as runs:
+            runs.write("once")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(TenantFailed, match=r"(?s)tenant 'a' failed.*tenant 'b' failed") as raised:
+        run_tenants({"a": raising, "b": killed}, memory=100 * MIB)
+    failures = raised.value.failures
+    # The stage's own figure wins over the hint.
+    assert "in faulty_stage" in str(failures["a"]) and f"Error: {7 * MIB}" in str(failures["a"])
+    assert isinstance(failures["b"], ray.exceptions.WorkerCrashedError)
+    assert (tmp_path / "runs").read_text() == "once" and raised.value.results == {}
 
 
 @pytest.mark.parametrize(

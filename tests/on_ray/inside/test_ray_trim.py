@@ -1,6 +1,7 @@
 """`ebbtide ray trim`, judged by the size of /dev/shm."""
 
 import json
+import os
 import shutil
 import socket
 import sys
@@ -66,29 +67,29 @@ def test_idle_nodes_are_trimmed_and_a_busy_one_is_left_alone(cluster):
 
 
 @pytest.mark.parametrize(
-    ("node", "reason"),
+    ("node", "filesystem", "reason"),
     [
-        ({"RAY_preallocate_plasma_memory": "1"}, "preallocated"),
-        ({"RAY_object_spilling_threshold": "0.01"}, "spilling threshold"),
-        ({}, "on disk"),
+        ({"RAY_preallocate_plasma_memory": "1"}, None, "preallocated"),
+        ({"RAY_object_spilling_threshold": "0.01"}, None, "spilling threshold"),
+        ({}, "ext4", "on disk"),
+        ({}, "hugetlbfs", "huge pages"),
     ],
 )
-def test_a_store_that_breaks_an_assumption_is_refused(cluster, node, reason):
+def test_a_store_that_breaks_an_assumption_is_refused(cluster, node, filesystem, reason):
     """Through the node's task alone, since a node for each case would take too long to start."""
 
     @ray.remote(num_cpus=0, max_calls=1)
     def trim_here():
         import builtins
         import io
-        import os
         import runpy
 
         os.environ.update(node)
         core = runpy.run_path(str(ROOT / "python/ebbtide/ray/trim.py"))
-        if not node:
+        if filesystem:
             real = builtins.open
             with real("/proc/self/mountinfo") as file:
-                mounts = file.read().replace("tmpfs", "ext4")
+                mounts = file.read().replace("tmpfs", filesystem)
             core["Plasma"].__init__.__globals__["open"] = lambda path, **options: (
                 io.StringIO(mounts) if "mountinfo" in path else real(path, **options)
             )
@@ -97,6 +98,41 @@ def test_a_store_that_breaks_an_assumption_is_refused(cluster, node, reason):
 
     report = ray.get(trim_here.remote())
     assert report["outcome"] != "trimmed" and reason in report["reason"]
+
+
+def test_the_balloon_gives_way_to_objects_that_arrive(cluster):
+    @ray.remote(num_cpus=0, max_calls=1, label_selector={"ray-subcluster": "a"})
+    def trim_here(node):
+        from ebbtide.ray import trim
+
+        # Leaves pages to return.
+        ray.put(np.ones(128 * MIB, "u1"))
+        punch, arrivals = trim.Plasma.punch, []
+
+        def punch_and_put(plasma, array):
+            punch(plasma, array)
+            if not arrivals:
+                arrivals.append(ray.put(np.ones(32 * MIB, "u1")))
+
+        trim.Plasma.punch = punch_and_put
+        # Earlier tests' work may still be ending.
+        for _ in range(PATIENCE):
+            report = trim.trim_node(node, False)
+            if arrivals:
+                break
+        return report, bool(ray.get(arrivals[0]).all())
+
+    report, is_intact = ray.get(trim_here.remote(only(ray.nodes(), NodeID=cluster.ids["a"])))
+    assert (report["outcome"], report["reason"]) == ("busy", "work arrived meanwhile") and is_intact
+
+
+def test_a_node_whose_task_dies_is_reported(cluster, monkeypatch):
+    from ebbtide.ray import trim
+
+    monkeypatch.setattr(trim, "trim_node", lambda node, is_dry_run: os._exit(1))
+    reports = trim.trim_cluster(False)
+    assert {report["node_id"] for report in reports} > set(cluster.ids.values())
+    assert all(report["outcome"] == "failed" and report["reason"] for report in reports)
 
 
 def test_bad_usage_and_a_missing_cluster():
