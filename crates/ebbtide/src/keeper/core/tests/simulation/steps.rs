@@ -9,6 +9,7 @@ use super::Tally;
 use super::calls::{Open, Pending, Purpose, Question};
 use super::model::{Model, Object, Pin, Stage, Ticket};
 use super::plan::Step;
+use crate::format::PAGED_FROM_BYTES;
 use crate::keeper::core::runs::size;
 use crate::keeper::core::sim::{Block, PAGE, Sim};
 use crate::keeper::core::{ClientId, Millis};
@@ -222,9 +223,10 @@ impl<'t> Run<'t> {
 
     /// A draft in a block that the member's pool would choose for `bytes`.
     pub(super) fn recycle_fitting(&mut self, member: MemberId, bytes: u64) -> Option<ObjectId> {
+        let most_bytes = if bytes > PAGED_FROM_BYTES { 2 * bytes } else { bytes };
         let fits = |(producer, block): &(MemberId, Block)| {
             let is_paged = (block.range.start | block.range.end).is_multiple_of(PAGE);
-            *producer == member && is_paged && (bytes..=2 * bytes).contains(&size(&block.range))
+            *producer == member && is_paged && (bytes..=most_bytes).contains(&size(&block.range))
         };
         self.recycle(self.notes.iter().rposition(fits)?)
     }
