@@ -44,6 +44,10 @@ fn only_gains(old: &Value, new: &Value) -> bool {
         (Value::Tagged(old), Value::Tagged(new)) => {
             old.tag == new.tag && only_gains(&old.value, &new.value)
         }
+        // Kubernetes takes no collection for a key, and one may hold an alias to what was edited.
+        (Value::Mapping(old), _) if old.keys().any(|key| key.is_mapping() || key.is_sequence()) => {
+            true
+        }
         (Value::Mapping(old), Value::Mapping(new)) => {
             let is_kept = |(key, value)| {
                 let before = old.get(key);
