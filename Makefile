@@ -39,9 +39,13 @@ fuzz: .venv/bin/cargo-fuzz
 # These judge deadlines and the machine's memory, so nothing runs beside them.
 ALONE := $(wildcard tests/test_p[1-6]_*.py) tests/memory
 
+# Ray's tests take turns, beside the rest. Several clusters at once would miss Ray's own deadlines.
 test-python: install packages
 	$(BIN)/python -m pytest $(ALONE)
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE))
+	$(BIN)/python -m pytest --durations=5 tests/on_ray > .venv/ray.log 2>&1 & \
+	$(BIN)/python -m pytest --durations=15 -n 2 --dist loadfile --no-loadscope-reorder \
+		$(addprefix --ignore=,$(ALONE) tests/on_ray); \
+	rest=$$?; wait $$!; ray=$$?; cat .venv/ray.log; [ $$rest$$ray = 00 ]
 
 # For instance: make soak ARGS="--seed 7 --kills 500", or make soak-guards ONLY=reaping
 soak: install .venv/dev
