@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import ray
 import ray.data
-from ray.data import DataContext
+from ray.data import ActorPoolStrategy, DataContext
 
 import ebbtide
 import ebbtide.ray
@@ -102,6 +102,11 @@ def stub_count(dataset):
     return sum(100 * KIB < place["object_size"] < 110 * KIB for place in places.values())
 
 
+class Same:
+    def __call__(self, batch):
+        return batch
+
+
 def first_time(marker):
     try:
         marker.touch(exist_ok=False)
@@ -132,12 +137,16 @@ def test_torch_batches_and_the_memory_goes_back():
 def test_the_shards_of_a_split_dataset_are_read_in_other_processes():
     @ray.remote(num_cpus=0)
     def read(shard):
-        batches = shard.iter_batches()
-        return ids_of([next(batches := iter(batches))]), total(), ids_of(batches)
+        blocks = list(shard.iter_batches(batch_size=None, batch_format="pyarrow"))
+        addresses = [block["id"].chunk(0).buffers()[1].address for block in blocks]
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0].split("-") for line in maps if "ebbtide-arena" in line]
+        is_view = any(int(a, 16) <= address < int(b, 16) for a, b in spans for address in addresses)
+        return is_view, [id for block in blocks for id in block["id"].to_pylist()]
 
-    results = ray.get([read.remote(shard) for shard in rows(4).streaming_split(2, equal=True)])
-    ids = [id for first, _, rest in results for id in first + rest]
-    assert sorted(ids) == list(range(4 * BLOCK_ROWS)) and any(held for _, held, _ in results)
+    shards = rows(4).streaming_split(2, equal=True)
+    (is_view, first), (_, second) = ray.get([read.remote(shard) for shard in shards])
+    assert is_view and sorted(first + second) == list(range(4 * BLOCK_ROWS))
 
 
 def test_a_block_lives_as_long_as_any_dataset_that_has_it():
@@ -251,6 +260,17 @@ def test_a_worker_that_is_killed_between_two_blocks(context, monkeypatch, tmp_pa
     refs += [ref for bundle in bundles for ref in bundle.block_refs]
     assert (tmp_path / "killed").exists()
     assert is_whole(ray.data.from_arrow_refs(refs).iter_batches(), 1)
+
+
+def test_the_blocks_of_a_killed_agent_are_made_again(cluster, context, monkeypatch):
+    monkeypatch.setattr(context.execution_options, "label_selector", {"ray-subcluster": "a"})
+    pool = ActorPoolStrategy(size=1)
+    pooled = rows(1).map_batches(Same, batch_size=None, compute=pool, num_cpus=0.5).materialize()
+    shuffled = rows(2).sort("id").materialize()
+    kill_agent(cluster.ids["a"])
+    assert is_whole(pooled.iter_batches(), 1)
+    passed_on = shuffled.map_batches(lambda batch: batch)
+    assert is_whole(passed_on.iter_batches(), 2)
 
 
 def test_a_block_that_cannot_be_made_again_is_an_error(cluster, tmp_path):
