@@ -13,6 +13,7 @@ use crate::arrays;
 use crate::buffer::Buffer;
 use crate::calls::{OrRaise, errors};
 use crate::refs::Ref;
+use crate::source::Source;
 use crate::store::Naming;
 use crate::values::{self, Plan};
 
@@ -97,6 +98,19 @@ impl Draft {
     #[setter]
     fn set_array(&self, value: &Bound<'_, PyAny>) -> PyResult<()> {
         self.array(value.py())?.set_item(value.py().Ellipsis(), value)
+    }
+
+    /// Copies `part` to `start` as `put` would. For one thread at a time.
+    fn _write(&self, start: usize, part: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, source) = (part.py(), Source::of(part)?);
+        let buffer =
+            self.buffer().as_ref().map(|buffer| buffer.clone_ref(py)).ok_or_else(already_sealed)?;
+        let mut draft = buffer.get().draft().ok_or_else(already_sealed)?;
+        let data = &mut draft.data_mut()[self.offset..];
+        match start.checked_add(source.len()).filter(|end| *end <= data.len()) {
+            Some(end) => source.copy_to(py, data, start..end),
+            None => Err(errors::InvalidInput::new_err("the part ends beyond the draft")),
+        }
     }
 
     /// Makes the array immutable and returns a ref to it. `name` and `ttl` are as for `put`.

@@ -16,7 +16,6 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 
 from ebbtide._connect import connect
@@ -172,7 +171,7 @@ class Agent:
             for start in starts:
                 async with self._window:
                     chunk = await awaited(origin.read.remote(place, start), str(place.home))
-                draft.array[start : start + CHUNK_BYTES] = np.frombuffer(chunk, "u1")
+                draft._write(start, chunk)
 
         try:
             fetchers = [fetch() for _ in range(CHUNKS_IN_FLIGHT)]

@@ -56,7 +56,7 @@ def stored(ticket: Ticket, output: int, value: Any) -> Any:
     def store(link: Link) -> _Padded:
         draft = link.store(ticket.tenant).create(packed.nbytes, "u1", timeout=0)
         lease = link.keep(ticket, output)
-        packed.write(draft.array)
+        packed.write(draft)
         # The token keeps the agent from deleting the name before it exists.
         key, _token = lease()
         draft.seal(name=key)

@@ -47,11 +47,10 @@ def put(value: object, *, tenant: str | None = None, timeout: float | None = 10.
     def store_it(link: Link) -> Ref:
         store = link.store(owner)
         if packed.nbytes < SMALL_BYTES:
-            packed.write(data := aligned_bytes(packed.nbytes))
-            return Ref(os.urandom(12).hex(), data.tobytes(), None, packed.handles)
+            return Ref(os.urandom(12).hex(), bytes(packed), None, packed.handles)
         key, token = link.lease(owner)
         draft = store.create(packed.nbytes, "u1", timeout=timeout)
-        packed.write(draft.array)
+        packed.write(draft)
         draft.seal(name=key)
         hold_if_yielding(token)
         return Ref(key, Place(link.home, owner, key, packed.nbytes), token, packed.handles)

@@ -6,7 +6,7 @@ can, and takes out arrays and tensors as a store does.
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,11 +17,13 @@ from ray.cloudpickle import CloudPickler
 
 from ebbtide import _leaves, _values
 from ebbtide._errors import InvalidInput
+from ebbtide._native import Draft
 
 Bytes = NDArray[np.uint8]
 
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
+_PADDING = np.zeros(_ALIGNMENT, np.uint8)
 
 _loading: ContextVar[list[Any]] = ContextVar("handles")
 
@@ -79,14 +81,20 @@ class Packed:
         self.nbytes = _aligned(_LENGTH_BYTES + len(self._index))
         self.nbytes += sum(_aligned(part.nbytes) for part in self._parts)
 
-    def write(self, data: Bytes) -> None:
+    def write(self, draft: Draft) -> None:
+        start = 0
+        for piece in self._pieces():
+            draft._write(start, piece)
+            start += piece.nbytes
+
+    def __bytes__(self) -> bytes:
+        return b"".join(piece.tobytes("A") for piece in self._pieces())
+
+    def _pieces(self) -> Iterator[NDArray[Any]]:
         head = len(self._index).to_bytes(_LENGTH_BYTES, "little") + self._index
-        end = 0
         for part in (np.frombuffer(head, np.uint8), *self._parts):
-            start, end = end, _aligned(end + part.nbytes)
-            order: Any = "F" if part.flags.fnc else "C"
-            np.ndarray(part.shape, part.dtype, data, start, None, order)[...] = part
-            data[start + part.nbytes : end] = 0
+            yield part
+            yield _PADDING[: -part.nbytes % _ALIGNMENT]
 
 
 def unpack(read: Callable[[bool], Bytes], handles: list[Any], writable: bool) -> Any:
