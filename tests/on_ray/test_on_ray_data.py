@@ -1,4 +1,4 @@
-"""Ray Data's tests have a cluster of their own, so that they can run beside the others."""
+"""Ray Data's tests have a cluster of their own, since they change its job's settings."""
 
 import pytest
 from inside_a_box import DATA_TESTS, run_inside

@@ -20,14 +20,16 @@ def cluster(request):
         import ray
         from ray.cluster_utils import Cluster
 
+        from ebbtide.ray._isolation.cluster import add_node
+
         # It is slow to start, and Ray Data's tests can do without.
         dashboard = not all(i.path.name.startswith("test_ray_data") for i in request.session.items)
         cluster = Cluster()
-        cluster.add_node(num_cpus=0, object_store_memory=128 * MIB, include_dashboard=dashboard)
+        add_node(cluster, num_cpus=0, object_store_memory=128 * MIB, include_dashboard=dashboard)
         cluster.ids = {}
         for name in "ab":
             labels = {"ray-subcluster": name}
-            node = cluster.add_node(num_cpus=2, object_store_memory=512 * MIB, labels=labels)
+            node = add_node(cluster, num_cpus=2, object_store_memory=512 * MIB, labels=labels)
             cluster.ids[name] = node.node_id
         ray.init(cluster.address, log_to_driver=False)
         yield cluster

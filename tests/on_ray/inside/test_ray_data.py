@@ -1,12 +1,15 @@
 """`enable_data`: Ray Data's blocks in the stores."""
 
 import gc
+import hashlib
 import os
 import signal
 import sys
 import time
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import ray
 import ray.data
@@ -14,6 +17,7 @@ from ray.data import ActorPoolStrategy, DataContext
 
 import ebbtide
 import ebbtide.ray
+from ebbtide.ray._isolation.cluster import add_node
 from support import (
     ALLOWANCE_BYTES,
     KIB,
@@ -120,6 +124,63 @@ def kill_agent(node_id):
     with open(f"/proc/{keeper}/stat") as stat:
         os.kill(int(stat.read().rpartition(")")[2].split()[1]), signal.SIGKILL)
     assert eventually(lambda: not is_running(keeper), PATIENCE)
+
+
+def contents(dataset):
+    """The kinds of block, the schema, and a digest of each row. Where blocks are cut may vary."""
+    digests = []
+    for batch in dataset.iter_batches(batch_size=None):
+        for row in zip(*batch.values(), strict=True):
+            digests.append(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in row)).digest())
+    kinds = {type(block) for block in ray.get(refs_of(dataset)) if len(block)}
+    return kinds, str(dataset.schema()), digests
+
+
+@pytest.mark.timeout(600)
+def test_results_are_stocks(context, monkeypatch):
+    def to_arrow(batch):
+        return pa.table({"id": batch["id"], "text": [f"{id:é>4096}" for id in batch["id"]]})
+
+    def to_frame(frame):
+        return frame.assign(
+            kind=pd.Categorical(frame["id"].to_numpy(int) % 3), half=frame["id"] / 2
+        )
+
+    def halves(batch):
+        return batch | {"half": batch["id"] % 2}
+
+    def outcomes():
+        source = rows(4).materialize()
+        texts = source.map_batches(to_arrow, batch_size=None)
+        datasets = {
+            "tasks": source,
+            "arrow": texts,
+            "pandas": texts.map_batches(to_frame, batch_size=None, batch_format="pandas"),
+            "pool": source.map_batches(Same, batch_size=None, compute=ActorPoolStrategy(size=1)),
+            "sort": source.sort("id", descending=True),
+            "random_shuffle": source.random_shuffle(seed=7),
+            "repartition": source.repartition(3),
+            "groupby": source.map_batches(halves).groupby("half").map_groups(lambda rows: rows),
+        }
+        for name, dataset in datasets.items():
+            dataset = dataset.materialize()
+            kinds, schema, digests = contents(dataset)
+            digests = sorted(digests) if name == "groupby" else digests
+            yield name, (kinds, schema, digests), stub_count(dataset)
+
+    monkeypatch.setattr(context, "batch_to_block_arrow_format", False)
+    monkeypatch.setattr(context.execution_options, "preserve_order", True)
+    monkeypatch.setattr(context.execution_options, "label_selector", {"ray-subcluster": "a"})
+    ours = list(outcomes())
+    ebbtide.ray.shutdown()
+    try:
+        for (name, got, stubs), (_, stocks, no_stubs) in zip(ours, outcomes(), strict=True):
+            assert len(set(got[2])) == 4 * BLOCK_ROWS and got == stocks, name
+            assert stubs and not no_stubs, name
+    finally:
+        start()
+    kinds = {name: got[0] for name, got, _ in ours}
+    assert (kinds["arrow"], kinds["pandas"]) == ({pa.Table}, {pd.DataFrame})
 
 
 def test_torch_batches_and_the_memory_goes_back():
@@ -287,7 +348,7 @@ def test_a_block_that_cannot_be_made_again_is_an_error(cluster, tmp_path):
 
 
 def test_a_killed_node(cluster):
-    node = cluster.add_node(num_cpus=2, object_store_memory=80 * MIB)
+    node = add_node(cluster, num_cpus=2, object_store_memory=80 * MIB)
     there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.node_id, soft=True)
     dataset = rows(4, scheduling_strategy=there).materialize()
     assert ebbtide.ray.stats()[node.node_id]["default"]["objects"] == 4

@@ -16,6 +16,7 @@ import ray
 import ebbtide
 import ebbtide.ray
 from ebbtide.ray import get, put
+from ebbtide.ray._isolation.cluster import add_node
 from support import ALLOWANCE_BYTES, MIB, PATIENCE, eventually, is_running, kernel_bytes, python
 
 TENANTS = {"a": {"reserve": "64MiB"}, "b": {"limit": "48MiB"}}
@@ -222,8 +223,8 @@ def test_a_killed_store_is_reported_and_replaced(cluster, victim):
 
 
 def test_a_node_that_joins_later_and_is_killed(cluster):
-    node = cluster.add_node(
-        num_cpus=1, object_store_memory=80 * MIB, labels={"ray-subcluster": "late"}
+    node = add_node(
+        cluster, num_cpus=1, object_store_memory=80 * MIB, labels={"ray-subcluster": "late"}
     )
     first, second = make("late"), make("late")
     assert is_right(first)
