@@ -62,7 +62,7 @@ impl Session {
         is_in_vain: Option<&dyn Fn(&Shortage) -> bool>,
     ) -> Result<Option<Held>> {
         let count = self.lock().pool.next_batch(bytes);
-        let mut may_wait = is_in_vain.is_none();
+        let (mut may_wait, began) = (is_in_vain.is_none(), Instant::now());
         loop {
             let gauged = self.gauge()?;
             let request = Request::Allocate(Allocation {
@@ -82,6 +82,10 @@ impl Session {
                     if let Some(block) = self.accept(&grant, bytes, patience)? {
                         return Ok(Some(block));
                     }
+                }
+                // The caller may have freed memory since that reading.
+                Reply::Short(Shortage { limit: Limit::Headroom, .. }) if gauged.at < began => {
+                    self.lock().gauged = None;
                 }
                 Reply::Short(shortage) if is_in_vain.is_some_and(|ask| ask(&shortage)) => {
                     return Ok(None);
