@@ -39,7 +39,9 @@ def test_workers_read_two_million_paths_and_hardly_grow(tmp_path, framework):
     for before, after in zip(early[1:], late[1:], strict=True):
         assert after["Pss_Anon"] - before["Pss_Anon"] < 5 * MIB
     # Reading moves a share of the one copy from the parent to each worker, so only the sum tells.
-    assert sum(look["Pss"] for look in late) - sum(look["Pss"] for look in early) < 4 * 5 * MIB
+    # Their share of libraries depends on who else is running, and is left out.
+    before, after = (sum(m["Pss_Anon"] + m["Pss_Shmem"] for m in looks) for looks in (early, late))
+    assert after - before < 4 * 5 * MIB
     assert sum(look["Pss_Shmem"] for look in late) < 120 * MIB
 
 
