@@ -24,10 +24,16 @@ from ebbtide.ray._calls import NAMESPACE, awaited
 from ebbtide.ray._claims import Claim, Ticket
 from ebbtide.ray._server import Plan
 
-CHUNK_BYTES = 2 << 20
-CHUNKS_IN_FLIGHT = 4
-# Chunks then travel inside Ray's replies, and leave no pages behind in its store.
-ENVIRONMENT = {"RAY_max_direct_call_object_size": str(2 * CHUNK_BYTES)}
+CHUNK_BYTES = 4 << 20
+CHUNKS_IN_FLIGHT = 2
+ENVIRONMENT = {
+    # Chunks then travel inside Ray's replies, and leave no pages behind in its store.
+    "RAY_max_direct_call_object_size": str(2 * CHUNK_BYTES),
+    # Ray copies each chunk several times, and glibc would fault in new pages for every copy.
+    "MALLOC_MMAP_THRESHOLD_": str(8 * CHUNK_BYTES),
+    "MALLOC_TRIM_THRESHOLD_": str(16 * CHUNK_BYTES),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 class Home(NamedTuple):
