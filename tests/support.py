@@ -23,6 +23,7 @@ BOXED = str(ROOT / "scripts" / "boxed")
 PATIENCE = 60
 # What a store at rest may hold beyond its live objects.
 ALLOWANCE_BYTES = 8 * MIB
+PF_EXITING = 4
 
 
 def need(is_available, what):
@@ -133,13 +134,22 @@ def descriptor_count():
     return len(os.listdir("/proc/self/fd"))
 
 
+def _may_have(marker, process):
+    """An exiting process loses its environment before its descriptors, so any such may be ours."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if marker.encode() in (process / "environ").read_bytes():
+            return True
+    flags = int((process / "stat").read_bytes().rpartition(b")")[2].split()[6])
+    return flags & PF_EXITING and is_running(process.name)
+
+
 def processes_with(marker):
-    """The running processes that have inherited `marker` in their environment."""
+    """The running processes that have inherited `marker` in their environment, or may have."""
     found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
+    for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if marker.encode() in path.read_bytes():
-                found.append(int(path.parent.name))
+            if _may_have(marker, process):
+                found.append(int(process.name))
     return found
 
 

@@ -41,7 +41,7 @@ def connect(url):
 
 
 def is_listening(url):
-    with contextlib.suppress(ConnectionRefusedError), connect(url):
+    with contextlib.suppress(ConnectionRefusedError, ConnectionResetError), connect(url):
         return True
 
 
@@ -103,8 +103,13 @@ def test_the_dashboard_of_run_ends_with_the_job():
         assert (taken.returncode, taken.stdout) == (2, "") and "in use" in taken.stderr
         job.communicate("\n", timeout=PATIENCE)
         assert job.returncode == 7
+    # Started again at once, as by a retry loop, while the last dashboard may still have the port.
+    again = 'for _ in 1 2 3; do "$0" run --http "$1" -- echo ran; done'
+    assert (
+        run(["sh", "-c", again, EBBTIDE, url], env={"MARK": "dashboard-job"}).stdout == 3 * "ran\n"
+    )
+    assert eventually(lambda: not is_listening(url), PATIENCE)
     assert eventually(lambda: not processes_with("dashboard-job"), PATIENCE)
-    assert not is_listening(url)
 
 
 @in_a_box

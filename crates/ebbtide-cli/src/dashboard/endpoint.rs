@@ -2,8 +2,14 @@
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::str::FromStr;
+use std::time::Duration;
+use std::{io, thread};
 
 use crate::Failure;
+
+/// A job's dashboard outlasts it by a moment, in which the job may be started again.
+const BUSY_PORT_TRIES: u32 = 100;
+const BUSY_PORT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Endpoint {
@@ -42,8 +48,7 @@ fn host_name(text: &str) -> Option<&str> {
 impl Endpoint {
     /// Listens, and says where.
     pub(super) fn bind(&self) -> Result<TcpListener, Failure> {
-        let bound = TcpListener::bind((self.host.as_str(), self.port))
-            .and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let bound = self.listen().and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) = bound.map_err(|error| {
             let Self { host, port } = self;
             Failure::BadInput(format!("--http: cannot listen on {host}, port {port}: {error}"))
@@ -52,6 +57,19 @@ impl Endpoint {
             if address.ip().is_loopback() { "" } else { ", open to anyone who can reach it" };
         crate::say(format_args!("dashboard at http://{address}/{warning}"));
         Ok(listener)
+    }
+
+    fn listen(&self) -> io::Result<TcpListener> {
+        let listen = || TcpListener::bind((self.host.as_str(), self.port));
+        for _ in 0..BUSY_PORT_TRIES {
+            match listen() {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                    thread::sleep(BUSY_PORT_PAUSE);
+                }
+                result => return result,
+            }
+        }
+        listen()
     }
 
     /// A web page can point a name of its own at this machine and then read from it. It cannot

@@ -27,22 +27,26 @@ impl Fact {
         self.0.store(1 + u8::from(value), Relaxed);
         value
     }
+
+    /// `EINVAL` is both the answer of a kernel that lacks a call and that of one that met a busy
+    /// page, so it is final only if nothing has worked yet.
+    fn learn_from(&self, errno: Option<i32>) {
+        match errno {
+            None => _ = self.set(true),
+            Some(libc::EINVAL | libc::ENOSYS | libc::EPERM) if self.get().is_none() => {
+                self.set(false);
+            }
+            Some(_) => {}
+        }
+    }
 }
 
 pub(crate) fn huge_pages_may_work() -> bool {
     page_bytes() == 4096 && CAN_COLLAPSE.get() != Some(false)
 }
 
-/// `EINVAL` is both the answer of a kernel that cannot collapse and that of one that met a busy
-/// page, so it is final only if nothing has worked yet.
 pub(super) fn note_collapse(errno: Option<i32>) {
-    match errno {
-        None => _ = CAN_COLLAPSE.set(true),
-        Some(libc::EINVAL | libc::ENOSYS | libc::EPERM) if CAN_COLLAPSE.get().is_none() => {
-            CAN_COLLAPSE.set(false);
-        }
-        Some(_) => {}
-    }
+    CAN_COLLAPSE.learn_from(errno);
 }
 
 /// Whether the host has the kernel back a huge page for any touch, and fill in punched holes,
@@ -60,4 +64,22 @@ pub(super) fn are_imposed() -> bool {
 fn imposes(directory: &Path) -> bool {
     let setting = std::fs::read_to_string(directory.join("shmem_enabled")).unwrap_or_default();
     ["[always]", "[within_size]", "[force]"].iter().any(|choice| setting.contains(choice))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(answers: &[Option<i32>]) -> Option<bool> {
+        let fact = Fact::unknown();
+        answers.iter().for_each(|errno| fact.learn_from(*errno));
+        fact.get()
+    }
+
+    #[test]
+    fn only_a_first_refusal_turns_huge_pages_off() {
+        assert_eq!(after(&[Some(libc::ENOMEM), Some(libc::EAGAIN)]), None);
+        assert_eq!(after(&[Some(libc::ENOMEM), Some(libc::EINVAL)]), Some(false));
+        assert_eq!(after(&[None, Some(libc::EINVAL)]), Some(true));
+    }
 }

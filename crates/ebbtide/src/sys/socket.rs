@@ -88,7 +88,7 @@ pub(crate) fn receive(
     };
     let buffers = &mut [IoSliceMut::new(&mut chunk)];
     match net::recvmsg(socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC) {
-        Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+        Err(Errno::AGAIN | Errno::INTR | Errno::NOMEM) => return Ok(()),
         Err(error) => return Err(error.into()),
         Ok(message) if message.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
         Ok(message) => bytes.extend_from_slice(&chunk[..message.bytes]),

@@ -2,6 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::io::Errno;
+
 use super::host::Files;
 use crate::keeper::core::Millis;
 use crate::protocol::{
@@ -130,12 +132,19 @@ impl Connection {
         Ok(None)
     }
 
-    pub(super) fn answer(&mut self, mut reply: Reply) -> Result<(), Closed> {
-        self.awaits_reply = false;
+    /// Hands `reply` back if the kernel has no memory for it just now. After a hang-up, the client
+    /// would repeat a request that has taken effect.
+    pub(super) fn answer(&mut self, mut reply: Reply) -> Result<Option<Reply>, Closed> {
         if let (Stage::Observer, Reply::Inventory(page)) = (self.stage, &mut reply) {
             page.objects.iter_mut().for_each(|object| object.name = None);
         }
-        self.send(&reply, &[])
+        let sent = socket::send(self.socket.as_fd(), &encode(&reply).map_err(|_| Closed)?, &[]);
+        match sent.map_err(|error| Errno::from_io_error(&error)) {
+            Ok(()) => self.awaits_reply = false,
+            Err(Some(Errno::NOMEM | Errno::NOBUFS)) => return Ok(Some(reply)),
+            Err(_) => return Err(Closed),
+        }
+        Ok(None)
     }
 
     fn refuse(&self, refusal: Refusal) -> Closed {

@@ -261,8 +261,10 @@ impl Driver<'_> {
 
     fn send_replies(&mut self) {
         for (client, reply) in std::mem::take(&mut self.keeper.replies) {
-            if self.connections.get_mut(&client).is_some_and(|c| c.answer(reply).is_err()) {
-                self.close(client);
+            match self.connections.get_mut(&client).map(|connection| connection.answer(reply)) {
+                Some(Ok(Some(unsent))) => self.keeper.replies.push((client, unsent)),
+                Some(Err(_)) => self.close(client),
+                Some(Ok(None)) | None => {}
             }
         }
     }
