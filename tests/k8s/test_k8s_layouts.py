@@ -2,10 +2,9 @@
 
 import os
 import re
+from random import Random
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from ebbtide import _native
 from layouts import Layout, SharedDict, SharedList
@@ -14,8 +13,19 @@ from manifests import DATA, at, container, load, only_inserts, pod, resource, wi
 SCRIPTS = ["run\n", "a: [b\n  # no comment\n\n- é\n", "kept\n\n\n", "x\n   \n", "trailing  \n"]
 EXAMPLES = int(os.environ.get("LAYOUT_EXAMPLES", 400))
 
-many = settings(max_examples=EXAMPLES, deadline=None, suppress_health_check=list(HealthCheck))
-randoms = st.randoms(use_true_random=True)
+
+def for_each_seed(check):
+    """The same examples on every machine, and in every run."""
+
+    def test(patch):
+        for seed in range(EXAMPLES):
+            try:
+                check(patch, Random(seed))
+            except Exception as error:
+                error.add_note(f"with seed {seed}")
+                raise
+
+    return test
 
 
 @pytest.fixture
@@ -95,8 +105,7 @@ def assert_patched(before, after):
     assert set(re.findall("\r\n|\r|\n", new)) <= set(re.findall("\r\n|\r|\n", old))
 
 
-@many
-@given(randoms)
+@for_each_seed
 def test_any_layout_gets_exactly_the_intended_data(patch, random):
     def containers():
         return [any_container(random, f"c{number}") for number in range(random.randint(1, 3))]
@@ -110,8 +119,7 @@ def test_any_layout_gets_exactly_the_intended_data(patch, random):
     assert patch(after)[:2] == (0, after)
 
 
-@many
-@given(randoms)
+@for_each_seed
 def test_shared_data_is_patched_correctly_or_refused_at_an_alias(patch, random):
     base, mounts = SharedDict(any_container(random, "base")), SharedList([at("/data")])
 
@@ -135,8 +143,7 @@ def test_shared_data_is_patched_correctly_or_refused_at_an_alias(patch, random):
         assert b"*a" in before.splitlines()[line - 1]
 
 
-@many
-@given(randoms)
+@for_each_seed
 def test_a_damaged_file_is_patched_or_refused_with_a_line(patch, random):
     text = Layout(random).document(workload(random, [any_container(random, "a")], extra=[DATA]))
     for _ in range(random.randint(1, 3)):

@@ -44,6 +44,14 @@ def request(method, path, body="", content_type="application/yaml"):
         return response.status, response.read().decode()
 
 
+def answer(*arguments):
+    """A server that is ready still says 503 to a policy's pods until it has read their schema."""
+    deadline = time.monotonic() + 60
+    while (reply := request(*arguments))[0] == 503 and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return reply
+
+
 def is_ready():
     try:
         return request("GET", "/readyz")[0] == 200
@@ -63,6 +71,8 @@ servers = [
     start(
         "etcd",
         data_dir="etcd",
+        # Behind other writers to the disk, a flush can outlast its deadline for a request.
+        unsafe_no_fsync="true",
         listen_client_urls=ETCD,
         advertise_client_urls=ETCD,
         listen_peer_urls="http://127.0.0.1:12380",
@@ -90,4 +100,4 @@ while not is_ready():
         sys.exit(f"a server has stopped: see the logs in {directory}")
     time.sleep(0.2)
 for line in sys.stdin:
-    print(json.dumps(request(*json.loads(line))), flush=True)
+    print(json.dumps(answer(*json.loads(line))), flush=True)
