@@ -5,12 +5,14 @@ yields or raises what it raises. A plain function is a single step.
 """
 
 import contextlib
+import gc
 import inspect
 import os
 import pickle
 import signal
 import traceback
 from multiprocessing import Pipe
+from pathlib import Path
 
 from support import PATIENCE
 
@@ -22,6 +24,8 @@ class Actor:
         self.pid = os.fork()
         if self.pid == 0:
             try:
+                # A collection would copy pytest's heap, at the cost of the actor's cgroup.
+                gc.freeze()
                 self._pipe.close()
                 _perform(theirs, function, arguments)
             finally:
@@ -35,6 +39,10 @@ class Actor:
 
     def has_answered(self):
         return self._pipe.poll()
+
+    def is_asleep(self):
+        """After `begin`, this means that the step has come to a wait."""
+        return "\nState:\tS" in Path(f"/proc/{self.pid}/status").read_text()
 
     def result(self):
         assert self._pipe.poll(PATIENCE), f"process {self.pid} is stuck"

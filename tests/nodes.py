@@ -5,10 +5,11 @@ import json
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import ebbtide
-from support import EBBTIDE, need, run, started
+from support import EBBTIDE, PATIENCE, need, run, started
 
 # Users that need not exist.
 UIDS = {"a": 61001, "b": 61002, "c": 61003}
@@ -79,11 +80,28 @@ def new_node():
         yield Node(Path(directory))
 
 
-def fill(store, nbytes):
-    """Returns the refs, and the error that ended it."""
+def repeat_until_refused(add, cause=""):
+    """Returns the first StoreFull that names `cause`. A slow disk gives others, which pass."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            add()
+        except ebbtide.StoreFull as error:
+            if cause in str(error):
+                return str(error)
+            if time.monotonic() > deadline:
+                raise
+
+
+def fill(store, nbytes, *, at_least=0, until=""):
+    """Returns the refs, and the error that ended it.
+
+    The first `at_least` wait for room, which another tenant may be slow to give up.
+    """
     refs = []
-    try:
-        while True:
-            refs.append(store.create(nbytes, "uint8", timeout=0).seal())
-    except ebbtide.StoreFull as error:
-        return refs, str(error)
+
+    def add():
+        timeout = PATIENCE / 2 if len(refs) < at_least else 0
+        refs.append(store.create(nbytes, "uint8", timeout=timeout).seal())
+
+    return refs, repeat_until_refused(add, until)

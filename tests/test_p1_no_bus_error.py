@@ -143,8 +143,10 @@ def test_warm_memory_makes_way_for_a_growing_heap(cgroup, fork):
     def job():
         cgroup.enter()
         store = ebbtide.connect(retain="forever")
-        store.create(400 * MIB, "uint8")
+        # Held for the first look: once it is warm, it begins to shrink.
+        draft = store.create(400 * MIB, "uint8")
         yield (keeper := keeper_of(store))
+        del draft
         heap = []
         while len(heap) < 400:
             heap.append(np.ones(MIB, np.uint8))

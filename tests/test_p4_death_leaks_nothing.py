@@ -121,7 +121,8 @@ def test_a_member_that_dies_with_a_reply_unread_leaves_no_descriptor_in_the_keep
     before, member = sockets_of(keeper), fork(be_hung_up_on)
     assert member.step()
     member.kill()
-    assert eventually(lambda: sockets_of(keeper) == before, PATIENCE)
+    # The keeper may have been about to close the connection that started it.
+    assert eventually(lambda: sockets_of(keeper).keys() <= before.keys(), PATIENCE)
 
 
 def test_writers_that_die_unsealed_leave_nothing(fork):

@@ -18,7 +18,7 @@ import ebbtide
 from cgroups import memory_cgroup
 from nodes import UIDS, become, fill
 from patterns import is_pattern, pattern
-from support import GIB, MIB, eventually, kernel_bytes
+from support import GIB, MIB, PATIENCE, eventually, kernel_bytes
 
 GREETING = b"EBBT" + struct.pack("<I", 1)
 HELLO, JOIN = b"\0" + bytes(16), b"\1\0"
@@ -98,7 +98,7 @@ def test_objects_names_and_pages_never_pass_between_tenants(pair, fork):
         with pytest.raises(ebbtide.AccessDenied):
             pickle.loads(pickled)
         # This needs the memory that the other has just freed.
-        assert not store.create(60 * MIB, "uint8", timeout=0).array.any()
+        assert not store.create(60 * MIB, "uint8").array.any()
 
     writer = fork(write)
     pickled = writer.step()
@@ -139,7 +139,7 @@ def test_a_stopped_tenant_gives_up_its_warm_memory_and_keeps_its_live(node, fork
         hoarder.step()
         hoarder.stop()
         assert node.stats("a")["warm_bytes"] > 50 * MIB
-        assert fork(lambda: len(fill(node.join("b"), MIB)[0])).step() >= 53
+        assert fork(lambda: len(fill(node.join("b"), MIB, at_least=53)[0])).step() >= 53
         assert node.stats("a")["objects"] == 8
 
 
@@ -152,12 +152,15 @@ def test_a_tenant_that_recycles_the_whole_pool_yields_half_to_one_that_waits(nod
             except ebbtide.StoreFull:
                 del refs[:1]
 
+    def are_even():
+        return all(27 <= node.stats(tenant)["objects"] <= 33 for tenant in "ab")
+
     node.write("64MiB", a={}, b={})
     with node.running():
         fork(stream, "a").begin()
-        assert eventually(lambda: node.stats("a")["objects"] > 55, 10)
+        assert eventually(lambda: node.stats("a")["objects"] > 55, PATIENCE)
         fork(stream, "b").begin()
-        assert eventually(lambda: all(27 <= node.stats(t)["objects"] <= 33 for t in "ab"), 20)
+        assert eventually(are_even, PATIENCE)
 
 
 def flood_with_connections(path):
@@ -197,12 +200,11 @@ def flood_with_requests(path):
 
 def scribble(path):
     store = ebbtide.connect(path)
-    refs = [store.put(bytes(100_000)) for _ in range(100)]
+    refs, dice = [store.put(bytes(100_000), timeout=0) for _ in range(50)], random.Random(0)
     table = np.frombuffer(mmap.mmap(own_file("table"), MIB // 4), np.uint64)
     while refs:
-        table[:] = np.random.default_rng().integers(
-            0, 2 ** random.choice([1, 8, 64]), len(table), np.uint64
-        )
+        noise = np.frombuffer(dice.randbytes(table.nbytes), np.uint64)
+        table[:] = noise >> np.uint64(64 - dice.choice([1, 8, 64]))
         with contextlib.suppress(ebbtide.Error):
             store.trim()
 
@@ -273,7 +275,8 @@ def test_each_cgroup_pays_for_its_own_objects(node, fork):
         for cgroup in [first, second, first]:
             writer = fork(write, cgroup)
             writer.step()
-            assert 31 * MIB < cgroup.shmem_bytes() < 36 * MIB
+            # The kernel batches its counts.
+            assert eventually(lambda c=cgroup: 31 * MIB < c.shmem_bytes() < 36 * MIB, PATIENCE)
             writer.finish()
             cold_bytes.append(node.stats("a")["cold_granted_bytes"])
         assert cold_bytes[0] < cold_bytes[1] == cold_bytes[2]

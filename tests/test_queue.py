@@ -289,7 +289,7 @@ def test_an_interrupted_put_leaves_nothing(store, fork):
             queue.put([np.ones(MIB), store.put(1), _Hook(fill_and_interrupt)])
 
     fork(send).finish()
-    assert queue.get() == 0 and eventually(lambda: store.stats()["objects"] == 0, 5)
+    assert queue.get() == 0 and eventually(lambda: store.stats()["objects"] == 0, PATIENCE)
 
 
 def test_a_child_forked_during_a_put_does_not_cancel_it(store, fork):

@@ -94,14 +94,21 @@ def test_a_child_beyond_the_limit_on_processes_keeps_its_views_and_gets_an_error
 
 def test_children_that_come_and_go_never_use_up_the_limit_on_processes():
     source = """
-        import ebbtide, os, signal
+        import ebbtide, os, signal, time
+        # Started early, since a fork waits only a second for the keeper.
+        until_told, tell = os.pipe()
+        if os.fork() == 0:
+            os.close(tell)
+            keeper = int(os.read(until_told, 20))
+            time.sleep(0.1)
+            os._exit(os.kill(keeper, signal.SIGCONT) or 0)
         store = ebbtide.connect()
         keeper = store.stats()["keeper_pid"]
         # However fast this machine forks, the keeper has not looked when the records run out.
         os.kill(keeper, signal.SIGSTOP)
         for number in range(1300):
             if number == 1022:
-                os.posix_spawnp("sh", ["sh", "-c", f"sleep 0.1; kill -CONT {keeper}"], os.environ)
+                os.write(tell, b"%d" % keeper)
             if (child := os.fork()) == 0:
                 try:
                     if number >= 1022:

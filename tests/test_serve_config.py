@@ -177,20 +177,20 @@ def test_after_a_kill_clients_connect_again(node, fork):
 
 
 def test_a_reload_changes_quotas_and_tenants_and_a_bad_one_nothing(node, fork):
-    def capacity(tenant):
+    def capacity(tenant, *counts):
         store = node.join(tenant)
         store.put(b"kept", name="kept")
-        while True:
-            yield len(fill(store, MIB - 4096)[0]), store.get("kept")
+        for count in counts:
+            yield len(fill(store, MIB - 4096, at_least=count)[0]), store.get("kept")
 
     node.write("64MiB", a={"limit": "8MiB"}, b={})
     with node.running():
-        a, b = fork(capacity, "a"), fork(capacity, "b")
+        a, b = fork(capacity, "a", 7, 99, 99, 3), fork(capacity, "b", 62, 0)
         assert a.step() == (7, b"kept") and b.step()[0] >= 62
 
         node.write("128MiB", a={"limit": "100MiB"}, c={"reserve": "16MiB"})
         assert "tenant b has ended" in node.reload() and not node.socket("b").exists()
-        assert a.step()[0] in [99, 100] and fork(capacity, "c").step()[1] == b"kept"
+        assert a.step()[0] in [99, 100] and fork(capacity, "c", 0).step()[1] == b"kept"
         with pytest.raises(ebbtide.StoreGone):
             b.step()
 
@@ -200,8 +200,10 @@ def test_a_reload_changes_quotas_and_tenants_and_a_bad_one_nothing(node, fork):
         assert re.search("not reloaded.* line 7: unknown key", node.reload())
         assert a.step()[0] in [99, 100] and node.stats("c")["names"] == 1
 
-        node.write("128MiB", a={"limit": "4MiB"})
+        node.write("128MiB", more='retain = "forever"', a={"limit": "4MiB"})
         node.reload()
+        # Until its keeper has taken the idle blocks back, a member can recycle them.
+        assert eventually(lambda: node.stats("a")["backed_bytes"] <= 4 * MIB, PATIENCE)
         assert a.step() == (3, b"kept")
 
 

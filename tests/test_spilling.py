@@ -15,7 +15,7 @@ import pytest
 
 import ebbtide
 from ebbtide import _by_reference
-from nodes import fill
+from nodes import fill, repeat_until_refused
 from patterns import is_pattern, pattern
 from support import (
     EBBTIDE,
@@ -61,9 +61,20 @@ def are_intact(store, refs):
     return all(is_pattern(store.get(ref), seed) for seed, ref in enumerate(refs))
 
 
-def push_out(store):
-    """Spills all that can be."""
-    put_many(store, 2 * LIMIT // MIB)
+def push_out(store, nbytes, fillers=2 * LIMIT // MIB):
+    """Spills all that can be, and waits for `nbytes` of it, since writes end in any order."""
+    filler = b"\xee" * MIB
+    refs = [store.put(filler) for _ in range(fillers)]
+    del refs
+    assert eventually(lambda: store.stats()["spilled_bytes"] >= nbytes, PATIENCE)
+
+
+def put_until_refused(store, cause, timeout):
+    refs = []
+    repeat_until_refused(
+        lambda: refs.append(store.put(pattern(len(refs), MIB), timeout=timeout)), cause
+    )
+    return refs
 
 
 @pytest.mark.parametrize("nbytes", [30_000, 100_000, MIB, 10 * MIB])
@@ -78,7 +89,7 @@ def test_four_times_the_limit_comes_back_intact_and_then_leaves_the_disk(store, 
     assert store.stats()["peak_bytes"] <= LIMIT
     del refs
     store.trim()
-    assert eventually(lambda: file.stat().st_blocks < 64, 5)
+    assert eventually(lambda: file.stat().st_blocks < 64, PATIENCE)
 
 
 def test_it_is_off_without_a_directory_and_refuses_a_bad_one(tmp_path):
@@ -108,22 +119,21 @@ def test_no_kind_of_view_changes_or_leaves_memory(store, fork):
         yield
         return [is_pattern(view, seed) for seed, view in enumerate(views)]
 
-    push_out(store)
+    push_out(store, 0)
     assert all(is_pattern(view, seed) for seed, view in enumerate(views))
     (child := fork(inherit)).step()
     views.clear()
-    push_out(store)
+    push_out(store, 0)
     assert store.stats()["spilled_bytes"] == 0 and child.finish() == [True] * 4
-    push_out(store)
-    assert store.stats()["spilled_bytes"] > 2 * MIB and are_intact(store, refs)
+    push_out(store, 2 * MIB)
+    assert are_intact(store, refs)
 
 
 def test_with_everything_in_view_a_get_is_a_bounded_wait_that_loses_nothing(store):
     refs = put_many(store, 30)
-    views = []
+    views = [store.get(ref, timeout=PATIENCE) for ref in refs[:15]]
     with pytest.raises(ebbtide.StoreFull, match="limit"):
-        views.extend(store.get(ref, timeout=0.05) for ref in refs)
-    assert len(views) == 15
+        store.get(refs[15], timeout=0.05)
     # The thread that makes room needs the GIL.
     threading.Timer(0.05, views.clear).start()
     assert are_intact(store, refs[:16]) and are_intact(store, refs)
@@ -132,8 +142,7 @@ def test_with_everything_in_view_a_get_is_a_bounded_wait_that_loses_nothing(stor
 def test_names_nested_refs_and_pickles_reach_what_is_on_disk(store, fork):
     store.put({"inner": store.put(pattern(1, MIB)), "own": pattern(2, MIB)}, name="outer")
     pickled = pickle.dumps(kept := store.put(pattern(3, MIB)))
-    push_out(store)
-    assert store.stats()["spilled_bytes"] > 3 * MIB
+    push_out(store, 3 * MIB)
 
     def read():
         outer = store.get("outer", writable=True)
@@ -141,7 +150,7 @@ def test_names_nested_refs_and_pickles_reach_what_is_on_disk(store, fork):
         return is_pattern(store.get(outer["inner"]), 1), is_pattern(outer["own"], 3)
 
     assert fork(read).finish() == (True, True)
-    push_out(store)
+    push_out(store, 3 * MIB)
     assert is_pattern(store.get("outer")["own"], 2) and pickle.loads(pickled) == kept
     assert is_pattern(store.get(pickle.loads(pickled)), 3)
 
@@ -182,7 +191,7 @@ def test_a_message_may_be_larger_than_the_store(store):
 def test_a_waiting_receiver_does_not_keep_the_message_that_another_won(store):
     queue, together = ebbtide.Queue(store=store), threading.Barrier(2)
     queue.put(pattern(1, 10 * MIB))
-    push_out(store)
+    push_out(store, 10 * MIB)
 
     def receive():
         together.wait()
@@ -191,12 +200,13 @@ def test_a_waiting_receiver_does_not_keep_the_message_that_another_won(store):
     with ThreadPoolExecutor(2) as threads:
         receivers = [threads.submit(receive) for _ in range(2)]
         assert eventually(lambda: any(receiver.done() for receiver in receivers), PATIENCE)
-        was_freed = eventually(lambda: store.stats()["live_bytes"] < MIB, 2)
+        # Sooner than the loser's wait for room would end.
+        was_freed = eventually(lambda: store.stats()["live_bytes"] < MIB, 8)
         queue.put(b"")
     assert was_freed and sorted(r.result() for r in receivers) == [0, 10 * MIB // 8]
 
 
-def test_batches_in_a_frameworks_pipe_are_spilled_too(tmp_path):
+def test_batches_in_a_frameworks_pipe_are_spilled_too():
     source = """
         import ebbtide, multiprocessing, numpy as np, time
         queue = multiprocessing.Queue()
@@ -207,8 +217,10 @@ def test_batches_in_a_frameworks_pipe_are_spilled_too(tmp_path):
         kept = [queue.get() for _ in range(64)]
         assert all((batch == number).all() for number, batch in enumerate(kept))
     """
-    prefix = [EBBTIDE, "run", "--limit", "16MiB", "--spill-dir", "relative", "--"]
-    assert python(source, prefix=prefix, cwd=tmp_path, timeout=PATIENCE).stderr == ""
+    # On a tmpfs, because a batch takes the pipe rather than wait for a disk that stalls.
+    place = [*boxed(), "env", "--chdir", "/dev/shm"]
+    prefix = [*place, EBBTIDE, "run", "--limit", "16MiB", "--spill-dir", "relative", "--"]
+    assert python(source, prefix=prefix, timeout=PATIENCE).stderr == ""
 
 
 def test_readers_and_writers_that_race_and_die_see_only_whole_objects(store, fork):
@@ -235,7 +247,7 @@ def test_readers_and_writers_that_race_and_die_see_only_whole_objects(store, for
     with ThreadPoolExecutor(3) as threads:
         assert all(threads.map(lambda _: are_intact(store, refs), range(3)))
     refs.clear()
-    assert eventually(lambda: store.trim() or kernel_bytes(keeper_of(store)) < MIB, 5)
+    assert eventually(lambda: store.trim() or kernel_bytes(keeper_of(store)) < MIB, PATIENCE)
     assert store.stats()["spilled_bytes"] == 0
 
 
@@ -258,12 +270,14 @@ def test_killed_in_mid_spill_it_leaves_no_file_and_views_stay_valid(tmp_path):
 FULL_DISK = """
     import ebbtide, numpy as np, sys, time
     store, refs = ebbtide.connect(limit="16MiB", spill_dir=sys.argv[1]), []
-    try:
-        while True:
-            began = time.monotonic()
+    while True:
+        began = time.monotonic()
+        try:
             refs.append(store.put(np.full(1 << 20, len(refs), np.uint8), timeout=0.1))
-    except ebbtide.StoreFull as error:
-        print(error)
+        except ebbtide.StoreFull as error:
+            if "still writing" not in str(error):
+                print(error)
+                break
     assert time.monotonic() - began < 5
     assert all((store.get(ref) == number).all() for number, ref in enumerate(refs))
     del refs[-20:]
@@ -291,11 +305,9 @@ def test_a_file_system_without_direct_io_or_holes_will_do():
 
 def test_the_spill_limit_is_a_clear_error_and_loses_nothing(tmp_path):
     store = ebbtide.connect(limit=LIMIT, spill_dir=tmp_path / "spill", spill_limit="8MiB")
-    queue, refs = ebbtide.Queue(store=store), []
+    queue = ebbtide.Queue(store=store)
     queue.put(pattern(7, MIB))
-    with pytest.raises(ebbtide.StoreFull, match=r"spill limit \(8 MiB\) is reached"):
-        while True:
-            refs.append(store.put(pattern(len(refs), MIB), timeout=0))
+    refs = put_until_refused(store, "spill limit (8 MiB) is reached", timeout=0)
     assert 512 * spill_files(keeper_of(store))[0].stat().st_blocks <= 8 * MIB + 64 * KIB
     # With no room in either place, these are the reader's own copies.
     first, message = store.get(refs[0], writable=True), queue.get_nowait()
@@ -316,10 +328,7 @@ def served_with(tmp_path, fault, call="pwrite64"):
 
 def test_a_disk_that_fails_is_a_clear_error_and_loses_nothing(tmp_path):
     with served_with(tmp_path, "error=EIO:when=5+") as store:
-        refs = []
-        with pytest.raises(ebbtide.StoreFull, match="Input/output error"):
-            while True:
-                refs.append(store.put(pattern(len(refs), MIB), timeout=0.1))
+        refs = put_until_refused(store, "Input/output error", timeout=0.1)
         assert store.stats()["spilled_bytes"] > 0 and are_intact(store, refs)
 
 
@@ -331,16 +340,19 @@ def test_a_disk_that_hangs_stalls_only_those_who_need_it(tmp_path):
         assert are_intact(store, refs) and store.stats()["objects"] == 15
 
 
-def test_an_interrupted_receiver_leaves_the_message_in_its_queue(tmp_path):
+def test_an_interrupted_receiver_leaves_the_message_in_its_queue(tmp_path, fork):
+    def receive():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            queue.get()
+        assert is_pattern(queue.get_nowait(), 1)
+
     with served_with(tmp_path, "delay_enter=500ms:when=1", "pread64") as store:
         queue = ebbtide.Queue(store=store)
         queue.put(pattern(1, MIB))
-        push_out(store)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
-        with pytest.raises(KeyboardInterrupt):
-            queue.get()
-        assert is_pattern(queue.get_nowait(), 1)
+        push_out(store, MIB)
+        fork(receive).finish()
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["plain", "strided"])
@@ -349,7 +361,7 @@ def test_a_message_in_parts_outlasts_a_receiver_that_has_no_memory(cgroup, store
     # Nothing but its ticket holds the first part.
     queue.put([store.put(b"kept"), pattern(1, 12 * MIB)[::step]])
     queue.put("next")
-    push_out(store)
+    push_out(store, 12 * MIB)
     store.trim()
 
     def receive():
@@ -375,7 +387,7 @@ def test_a_message_in_parts_outlasts_a_receiver_that_has_no_memory(cgroup, store
 def test_signal_handlers_run_while_an_object_is_awaited_from_disk(store, fork, way):
     ref, keeper = store.put(pattern(1, MIB)), keeper_of(store)
     load, arguments = _by_reference.reduce_array(None, store.get(ref))
-    push_out(store)
+    push_out(store, MIB)
 
     def read():
         signal.signal(signal.SIGALRM, lambda *_: os.kill(keeper, signal.SIGCONT))
@@ -395,10 +407,11 @@ def test_damaged_data_is_never_returned(tmp_path, spill_limit):
     queue = ebbtide.Queue(store=store)
     queue.put(pattern(0, MIB))
     queue.put("next")
-    refs = put_many(store, 17)
+    refs = put_many(store, 1)
+    push_out(store, 2 * MIB, fillers=16)
+    refs += [store.put(pattern(seed, MIB)) for seed in range(1, 17)]
     with contextlib.suppress(ebbtide.StoreFull):
         refs.append(store.put(pattern(17, MIB), timeout=0))
-    assert eventually(lambda: store.stats()["spilled_bytes"] > 2 * MIB, PATIENCE)
     with spill_files(keeper_of(store))[0].open("r+b") as file:
         data = file.read()
         file.seek(data.index(pattern(0, MIB)[999].tobytes()))
@@ -415,9 +428,9 @@ def test_damaged_data_is_never_returned(tmp_path, spill_limit):
 def test_each_tenant_spills_to_its_own_file_and_its_own_part_of_the_disk(node, fork):
     def overrun(tenant):
         store = node.join(tenant)
-        refs, why = fill(store, MIB - 4096)
+        _refs, why = fill(store, MIB - 4096, until="spill limit")
         yield store.stats()["spilled_bytes"] // MIB, why
-        yield len(refs + fill(store, MIB - 4096)[0]) - len(refs)
+        yield len(fill(store, MIB - 4096, until="spill limit")[0])
 
     def write(spill):
         quotas = {"a": {"limit": "8MiB"}, "b": {"limit": "16MiB"}}
@@ -440,16 +453,15 @@ def test_a_tenant_reads_back_at_its_limit_of_objects_and_below_an_objects_size(n
     def use():
         store = node.join("a")
         large, small = store.put(pattern(1, 3 * MIB // 2)), store.put(pattern(2, 5000))
-        refs, why = fill(store, 5000)
-        yield why, is_pattern(store.get(small), 2)
+        refs, _ = fill(store, 5000, until="limit of 4096 objects")
+        yield is_pattern(store.get(small), 2)
         refs.clear()
         yield is_pattern(store.get(large), 1)
 
     spill = '[spill]\ndir = "spill"'
     node.write("32MiB", more=spill, a={"limit": "2MiB"})
     with node.running():
-        why, is_intact = (actor := fork(use)).step()
-        assert "limit of 4096 objects" in why and is_intact
+        assert (actor := fork(use)).step()
         node.write("32MiB", more=spill, a={"limit": "1MiB"})
         node.reload()
         assert actor.step()

@@ -9,7 +9,7 @@ import pytest
 
 import ebbtide
 from patterns import is_pattern, pattern
-from support import KIB, MIB, PATIENCE, keeper_of, python
+from support import KIB, MIB, PATIENCE, eventually, keeper_of, python
 
 
 def test_threads_share_a_store_and_a_queue(store):
@@ -193,7 +193,7 @@ def test_a_child_forked_by_a_signal_handler_leaves_the_call_to_its_parent(waits,
                 end()
 
         signal.signal(signal.SIGALRM, handle)
-        signal.setitimer(signal.ITIMER_REAL, 0.15)
+        yield
         try:
             wait()
         except ebbtide.Error as error:
@@ -204,4 +204,9 @@ def test_a_child_forked_by_a_signal_handler_leaves_the_call_to_its_parent(waits,
             os._exit(2)
         return statuses
 
-    assert fork(waiter).finish() == [0]
+    (actor := fork(waiter)).step()
+    # A child that was forked before the call would make the call itself.
+    assert eventually(actor.begin().is_asleep, PATIENCE)
+    time.sleep(0.05)
+    os.kill(actor.pid, signal.SIGALRM)
+    assert actor.result() == [0] and actor.wait() == 0

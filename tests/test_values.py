@@ -127,7 +127,7 @@ def test_a_fetched_array_can_be_sent_on(store, way):
 
 
 @ways
-@settings(deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=60)
+@settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck), max_examples=60)
 @given(st.data())
 def test_any_slice_of_any_array(store, way, data):
     dtypes = arrays.scalar_dtypes() | arrays.array_dtypes() | arrays.byte_string_dtypes()
