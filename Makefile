@@ -9,6 +9,9 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 .PHONY: demo test test-rust test-model test-python soak soak-guards fuzz packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
+# `make test` tries the same cases each time. A plain `cargo test` draws new ones.
+export PROPTEST_RNG_SEED ?= 0
+
 demo: install
 	$(BIN)/python examples/demo.py
 

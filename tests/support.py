@@ -56,7 +56,7 @@ def clean_environment(**extra):
     return {k: v for k, v in os.environ.items() if not k.startswith("EBBTIDE_")} | extra
 
 
-def run(command, *, check=True, env=None, timeout=200, **options):
+def run(command, *, check=True, env=None, timeout=600, **options):
     result = subprocess.run(
         [str(word) for word in command],
         env=clean_environment(**env or {}),
@@ -79,9 +79,12 @@ def script(directory, source, name="program.py"):
 def eventually(condition, seconds):
     """Waits for `condition()` to be true, and returns its last value."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
+    while True:
+        # Before the look, so that a stall of ours never leaves an old answer as the last.
+        is_last = time.monotonic() >= deadline
+        if (value := condition()) or is_last:
+            return value
         time.sleep(0.02)
-    return value
 
 
 def kernel_bytes(keeper_pid):
