@@ -139,11 +139,14 @@ class Gpu:
 
     def _end_copies(self, now):
         for copy in [copy for copy in self._copies if copy.due <= now]:
-            self._copies.remove(copy)
-            if zlib.crc32(copy.source) != copy.checksum:
-                self.faults.add("reused during a copy")
-            elif copy.pages.is_stale():
-                self.faults.add("read an old page")
+            self._end_copy(copy)
+
+    def _end_copy(self, copy):
+        self._copies.remove(copy)
+        if zlib.crc32(copy.source) != copy.checksum:
+            self.faults.add("reused during a copy")
+        elif copy.pages.is_stale():
+            self.faults.add("read an old page")
 
     def _dispatch(self, function, *arguments):
         if os.getpid() != self._pid:
@@ -206,9 +209,9 @@ class Gpu:
         assert self._stack
         pages = self.registered.pop(address)
         self._check([pages])
-        if running := [copy for copy in self._copies if copy.pages is pages]:
+        for copy in [copy for copy in self._copies if copy.pages is pages]:
             self.faults.add("unregistered during a copy")
-            self._copies = [copy for copy in self._copies if copy not in running]
+            self._end_copy(copy)
         pages.close()
 
     @entry(POINTER(c_void_p), c_uint)

@@ -1,6 +1,7 @@
 """The rules of pinning, against the stand-in driver. Each test has a process of its own."""
 
 import contextlib
+import math
 import os
 import re
 import threading
@@ -37,6 +38,13 @@ def with_gpu(store, fork):
     return lambda function: fork(lambda: function(stand_in.Gpu())).finish()
 
 
+@pytest.fixture
+def never_idle(monkeypatch):
+    """Blocks stay registered until they are recalled, however long the machine stalls."""
+    monkeypatch.setattr(pinner, "_IDLE_SECONDS", math.inf)
+    monkeypatch.setattr(pinner, "_SURPLUS_SECONDS", math.inf)
+
+
 def filled(value, nbytes=BYTES):
     return np.full(nbytes, value, np.uint8)
 
@@ -59,10 +67,13 @@ def await_no_objects(store):
 def one_warning(text):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # The collector may come upon what earlier tests left open.
+        warnings.simplefilter("ignore", ResourceWarning)
         yield
     assert [text in str(warning.message) for warning in caught] == [True]
 
 
+@pytest.mark.usefixtures("never_idle")
 def test_a_block_is_registered_once_and_shows_each_object_in_place(store, with_gpu):
     def scenario(gpu):
         for value in range(20):
@@ -78,6 +89,7 @@ def test_a_block_is_registered_once_and_shows_each_object_in_place(store, with_g
     assert with_gpu(scenario) == (1, set())
 
 
+@pytest.mark.usefixtures("never_idle")
 @pytest.mark.parametrize("is_guarded", [True, False])
 def test_a_block_is_unregistered_before_it_is_punched(store, with_gpu, is_guarded):
     def scenario(gpu):
@@ -86,7 +98,11 @@ def test_a_block_is_unregistered_before_it_is_punched(store, with_gpu, is_guarde
         send(gpu, pinned(store, 1))
         await_no_objects(store)
         store.trim()
-        assert kernel_bytes(keeper_of(store)) < ALLOWANCE_BYTES or not is_guarded
+        if is_guarded:
+            # A trim waits only 0.5 s for the block that it recalls.
+            assert eventually(lambda: not store.stats()["pinned_bytes"], PATIENCE)
+            store.trim()
+            assert kernel_bytes(keeper_of(store)) < ALLOWANCE_BYTES
         gpu.synchronize()
         send(gpu, pinned(store, 2))
         return gpu.synchronize()
@@ -95,6 +111,7 @@ def test_a_block_is_unregistered_before_it_is_punched(store, with_gpu, is_guarde
     assert faults == set() if is_guarded else "punched while registered" in faults
 
 
+@pytest.mark.usefixtures("never_idle")
 @pytest.mark.parametrize("device", [0, 1])
 @pytest.mark.parametrize("is_guarded", [True, False])
 def test_a_block_is_not_reused_until_its_copy_has_ended(store, with_gpu, is_guarded, device):
@@ -180,11 +197,14 @@ def test_memory_and_the_thread_go_when_the_program_is_idle(store, with_gpu):
     def scenario(gpu):
         send(gpu, pinned(store, 1))
         assert eventually(lambda: kernel_bytes(keeper_of(store)) < ALLOWANCE_BYTES, 5)
-        return gpu.registered, threading.active_count(), gpu.synchronize()
+        assert not gpu.registered
+        assert eventually(lambda: threading.active_count() == 1, PATIENCE)
+        return gpu.synchronize()
 
-    assert with_gpu(scenario) == ({}, 1, set())
+    assert with_gpu(scenario) == set()
 
 
+@pytest.mark.usefixtures("never_idle")
 def test_a_stopped_process_keeps_its_pins_and_a_killed_one_does_not(store, fork):
     def pin_one():
         stand_in.Gpu()
