@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from support import EBBTIDE, MIB, ROOT, boxed, need_modules, run, script
+from support import EBBTIDE, MIB, ROOT, boxed, need_modules, python, run, script
 
 HOLDINGS = """
     import json, multiprocessing, sys, zlib
@@ -101,6 +101,27 @@ def test_they_and_tensors_reach_grains_workers(tmp_path):
     for seen in [ours, *workers]:
         seen["list"].pop()
     assert workers == [ours] * 2
+
+
+def test_threads_that_pickle_a_tensor_for_grain_at_once_make_one_copy():
+    need_modules("cloudpickle", "torch")
+    source = """
+        import threading, types, cloudpickle, ebbtide, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from ebbtide.adapters import _grain_pickler
+
+        _grain_pickler.patch(grain := types.SimpleNamespace(cloudpickle=cloudpickle))
+        store, tensor, start = ebbtide.connect(), torch.zeros(8 << 20), threading.Barrier(4)
+
+        def pickle_it(_):
+            start.wait()
+            return grain.cloudpickle.dumps(tensor)
+
+        with ThreadPoolExecutor(4) as threads:
+            pickles = list(threads.map(pickle_it, range(4)))
+        print(store.stats()["live_bytes"] // tensor.nbytes)
+        """
+    assert python(source).stdout == "1\n"
 
 
 def test_a_stored_tensor_reaches_a_spawned_process(tmp_path):

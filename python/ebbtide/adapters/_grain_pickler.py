@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import io
+import os
 import pickle
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -19,6 +21,8 @@ _LARGE_TENSOR_BYTES = 1 << 20
 
 # A plain pickle of the ref to each storage's copy, which keeps that no longer than the workers do.
 _copies: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+# Grain starts its workers from several threads at once, and each would make a copy.
+_copying = threading.Lock()
 
 
 class _StandIn:
@@ -60,15 +64,16 @@ def _copy_once(storage: Any) -> Origin | None:
     current: Any = Buffer.foreign(storage.data_ptr(), storage.nbytes(), storage)
     try:
         store = _lanes.connected_store()
-        try:
-            copy = store.get(pickle.loads(_copies[storage]))
-        except (KeyError, Error):
-            copy = None
-        if copy is None or not current.has_bytes_of(copy.base):
-            from numpy import frombuffer
+        with _copying:
+            try:
+                copy = store.get(pickle.loads(_copies[storage]))
+            except (KeyError, Error):
+                copy = None
+            if copy is None or not current.has_bytes_of(copy.base):
+                from numpy import frombuffer
 
-            ref = store.put(frombuffer(current, "u1"), timeout=0)
-            _copies[storage], copy = pickle.dumps(ref), store.get(ref)
+                ref = store.put(frombuffer(current, "u1"), timeout=0)
+                _copies[storage], copy = pickle.dumps(ref), store.get(ref)
     except Error:
         return None
     return _by_reference.origin_of(copy.base)
@@ -77,3 +82,11 @@ def _copy_once(storage: Any) -> Origin | None:
 def _load_storage(origin: Origin, dtype: Any) -> Any:
     storage = _by_reference.load_storage(origin)
     return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _reset_lock() -> None:
+    global _copying
+    _copying = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_reset_lock)
