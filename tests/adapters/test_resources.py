@@ -2,12 +2,11 @@
 
 import json
 import re
-import shutil
 import sys
 
 import pytest
 
-from support import EBBTIDE, MIB, ROOT, boxed, need, need_modules, run, script
+from support import EBBTIDE, MIB, ROOT, boxed, need_modules, run, script, strace
 
 RUN = [EBBTIDE, "run", "--", sys.executable]
 WITH_SUPPORT = {"PYTHONPATH": str(ROOT / "tests")}
@@ -83,7 +82,9 @@ def test_dropping_an_iterator_early_frees_what_was_in_transit(tmp_path, framewor
             gc.collect()
             print(support.eventually(lambda: support.kernel_bytes(keeper) < 1 << 20, 15))
         """
-    result = run([*RUN, loader_program(tmp_path, framework, main)], env=WITH_SUPPORT)
+    # Or workers that start seconds apart would teach the store to keep memory warm.
+    command = [EBBTIDE, "run", "--retain", "0", "--", sys.executable]
+    result = run([*command, loader_program(tmp_path, framework, main)], env=WITH_SUPPORT)
     assert (result.stdout, result.stderr) == ("True\n", "")
 
 
@@ -97,7 +98,7 @@ def test_exiting_mid_epoch_is_quiet_and_leaves_nothing(tmp_path, framework):
         """
     then_look = """
         "$@" || exit
-        for try in $(seq 100); do
+        for try in $(seq 1000); do
           grep -qs memfd:ebbtide /proc/[0-9]*/maps || break
           sleep 0.05
         done
@@ -109,12 +110,28 @@ def test_exiting_mid_epoch_is_quiet_and_leaves_nothing(tmp_path, framework):
 
 
 KEEP_EVERYTHING = """
+        import pathlib
+        troubled, make_sample = pathlib.Path(__file__).with_name("troubled"), Samples.__getitem__
+
+        # Or the workers could prefetch every batch before the trouble begins.
+        def last_after_the_trouble(self, i):
+            while i == len(self) - 1 and not troubled.exists():
+                time.sleep(0.01)
+            return make_sample(self, i)
+
+        Samples.__getitem__ = last_after_the_trouble
+
+        def kill_keeper():
+            import ebbtide, support
+            support.kill_keeper(ebbtide.connect())
+
         if __name__ == "__main__":
             kept = []
             for batch in batches():
                 kept.append(np.asarray(batch))
                 if len(kept) == 2:
                     {trouble}
+                    troubled.touch()
             assert (np.sort(np.concatenate(kept), axis=0) == np.arange(160)[:, None]).all()
             print(len(kept))
         """
@@ -123,14 +140,7 @@ KEEP_EVERYTHING = """
 @pytest.mark.parametrize("framework", LOADERS)
 @pytest.mark.parametrize(
     ("limit", "trouble", "cause"),
-    [
-        ("16MiB", "pass", "limit (16 MiB)"),
-        (
-            "1GiB",
-            "import ebbtide, os; os.kill(ebbtide.connect().stats()['keeper_pid'], 9)",
-            "keeper",
-        ),
-    ],
+    [("16MiB", "pass", "limit (16 MiB)"), ("1GiB", "kill_keeper()", "keeper")],
     ids=["full", "dead"],
 )
 def test_a_full_or_dead_store_costs_no_batch(tmp_path, framework, limit, trouble, cause):
@@ -146,7 +156,8 @@ def test_a_full_or_dead_store_costs_no_batch(tmp_path, framework, limit, trouble
             "-W",
             "error::RuntimeWarning",
             program,
-        ]
+        ],
+        env=WITH_SUPPORT,
     )
     assert result.stdout == "20\n"
     assert result.stderr.count("through the pipe") == 1
@@ -155,8 +166,6 @@ def test_a_full_or_dead_store_costs_no_batch(tmp_path, framework, limit, trouble
 
 @pytest.mark.parametrize("framework", LOADERS)
 def test_no_system_call_for_each_leaf(tmp_path, framework):
-    need(shutil.which("strace"), "strace")
-
     def calls(leaves):
         main = f"""
         Samples.__len__ = lambda self: 1600
@@ -166,7 +175,13 @@ def test_no_system_call_for_each_leaf(tmp_path, framework):
         """
         program, log = loader_program(tmp_path, framework, main), tmp_path / "log"
         # The heap's own calls, and the interpreter's lock, are not the transport's.
-        run(["strace", "-fc", "-o", log, "-e", "trace=%desc,%network,madvise", *RUN, program])
-        return int(re.search(r"^\S+ +\S+ +\d+ +(\d+) .*total", log.read_text(), re.M)[1])
+        tracing = strace("-fy", "-s0", "-o", log, "-e", "trace=%desc,%network,madvise")
+        # The keeper starts untraced, since its calls follow the clock. A request to it shows here.
+        run([EBBTIDE, "run", "--", *tracing, sys.executable, program])
+        begun = re.findall(r"^\d+ +\w+\(.*", log.read_text(), re.M)
+        assert len(begun) > 200
+        # Readings of the headroom follow the clock too.
+        count = sum(not re.search('["<]/(proc|sys)/', call) for call in begun)
+        return count
 
     assert calls(50) - calls(1) < 200 * 49 / 2

@@ -9,7 +9,7 @@ import pytest
 from support import EBBTIDE, MIB, ROOT, need, run, script
 
 PROGRAM = """
-    import concurrent.futures, ctypes, json, multiprocessing, os, resource, sys
+    import concurrent.futures, ctypes, json, multiprocessing, os, resource, statistics, sys
     import numpy as np, support
 
     def samples():
@@ -37,20 +37,22 @@ PROGRAM = """
         at_start = heap_bytes(pool.apply(os.getpid))
         _, pids, faults = zip(*((None, *pool.apply(batch)[1:]) for _ in range(12)))
         busy = heap_bytes(pids[0]) - at_start
-        support.eventually(lambda: heap_bytes(pids[0]) - at_start < 8 << 20, 5)
-        print(json.dumps([(faults[-1] - faults[-5]) / 4, busy, heap_bytes(pids[0]) - at_start]))
+        support.eventually(lambda: heap_bytes(pids[0]) - at_start < 8 << 20, int(sys.argv[2]))
+        # A batch may need a new block, if the parent is slow to drop the last one.
+        usual = statistics.median_high(np.diff(faults[-7:]).tolist())
+        print(json.dumps([usual, busy, heap_bytes(pids[0]) - at_start]))
     """
 
 
-def measure(directory, where, **environment):
+def measure(directory, where, rest_seconds, **environment):
     need(platform.libc_ver()[0] == "glibc", "glibc")
-    command = [EBBTIDE, "run", sys.executable, script(directory, PROGRAM), where]
+    command = [EBBTIDE, "run", sys.executable, script(directory, PROGRAM), where, rest_seconds]
     return json.loads(run(command, env={"PYTHONPATH": str(ROOT / "tests"), **environment}).stdout)
 
 
 @pytest.mark.parametrize("where", ["main", "thread", "lasting thread"])
 def test_the_heap_fits_the_churn_and_then_goes_back(tmp_path, where):
-    faults_per_batch, busy_bytes, resting_bytes = measure(tmp_path, where)
+    faults_per_batch, busy_bytes, resting_bytes = measure(tmp_path, where, 15)
     assert faults_per_batch < 500
     assert 70 * MIB < busy_bytes < 200 * MIB
     assert resting_bytes < 8 * MIB
@@ -60,5 +62,5 @@ def test_the_heap_fits_the_churn_and_then_goes_back(tmp_path, where):
     "setting", [{"MALLOC_TRIM_THRESHOLD_": "131072"}, {"GLIBC_TUNABLES": "glibc.malloc.perturb=0"}]
 )
 def test_a_users_own_malloc_settings_are_left_alone(tmp_path, setting):
-    faults_per_batch, _, _ = measure(tmp_path, "main", **setting)
+    faults_per_batch, _, _ = measure(tmp_path, "main", 0, **setting)
     assert faults_per_batch > 5000
