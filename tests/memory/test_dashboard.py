@@ -176,16 +176,15 @@ def test_the_page_in_a_browser(tmp_path):
             assert eventually(lambda: wanted in text(), PATIENCE), text()
 
         expect("#now", "live 64 MiB")
-        [bar], parts = (
-            each(f"#machine-bar{s}", "e.getBoundingClientRect().width") for s in ("", " > *")
-        )
+        bar, *parts = each("#machine-bar, #machine-bar > *", "e.getBoundingClientRect().width")
         assert abs(sum(parts) - bar) < 1 and len(parts) == 7
         expect("#objects", "It holds no object")
         browser.find_element("css selector", "#stores tr:last-child button").click()
         expect("#objects", HOSTILE)
         expect("#members", "<img src=x onerror=alert(1)>")
         assert "bookkeeping" not in "".join(each("#memory", "e.textContent"))
-        browser.find_element("css selector", "[data-toggle=kernel]").click()
+        # In one step, since a refresh replaces this button when the rows above it change.
+        each("[data-toggle=kernel]", "e.click()")
         expect("#memory", "bookkeeping")
 
         holder.kill()

@@ -123,7 +123,8 @@ RAY = """
 @in_a_box
 def test_the_gigabyte_that_ray_keeps():
     need_modules("ray")
-    with memory_cgroup(6 * GIB) as cgroup, tempfile.TemporaryDirectory() as session:
+    # In this order, the directory goes only when no process is left to write logs in it.
+    with tempfile.TemporaryDirectory() as session, memory_cgroup(6 * GIB) as cgroup:
         inside = {"preexec_fn": cgroup.enter}
         source = RAY + cache_file(256 * MIB).replace("\n    ", "\n")
         with holding(source, env={"RAY_TMPDIR": session}, **inside) as driver:
@@ -249,7 +250,7 @@ def test_a_served_store_is_freed_part_by_part_even_when_another_is_stopped(tmp_p
         run([EBBTIDE, "stats", "--socket", stopped])
         other.send_signal(signal.SIGSTOP)
         with holding(source, path) as holder:
-            segments = explain(timeout=10)["segments"]
+            segments = explain(timeout=PATIENCE)["segments"]
             other.kill()
             store = only(segments, name=str(path))
             assert [store["live_bytes"], store["warm_bytes"]] == about([256 * MIB, 384 * MIB])
