@@ -92,6 +92,8 @@ def lightning():
         module, *(loader_class(images(), 8, shuffle=s, num_workers=1) for s in (True, False))
     )
     report(module)
+    # Rank 0 is the program, and its end would take with it a rank that has yet to report.
+    trainer.strategy.barrier()
 
 
 def hugging_face():
