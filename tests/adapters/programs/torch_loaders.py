@@ -198,9 +198,11 @@ def a_batch_can_be_shared():
 
 
 def train(model, rank):
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
     model(torch.full((2, 64), rank + 1.0)).sum().backward()
-    optimiser.step()
+    # What SGD does, without the seconds that an optimiser takes to import torch's compiler.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(parameter.grad, alpha=-0.1)
 
 
 @scenario
