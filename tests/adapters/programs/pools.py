@@ -49,7 +49,8 @@ def through_executor(method):
         return [(seen, describe(back)) for seen, back in pool.map(echo, map(make, range(40)))]
 
 
-for method in multiprocessing.get_all_start_methods():
+# Not `get_all_start_methods()`: on newer Pythons it lists loky's, whose workers lack `__main__`.
+for method in ("fork", "spawn", "forkserver"):
     SCENARIOS[f"pool_{method}"] = functools.partial(through_pool, method)
     SCENARIOS[f"executor_{method}"] = functools.partial(through_executor, method)
     for kind in ("Queue", "SimpleQueue", "JoinableQueue"):
