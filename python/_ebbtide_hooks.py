@@ -37,7 +37,13 @@ wants_counts = bool(_summarised)
 
 
 def _patch(name: str, module: ModuleType) -> None:
-    __import__("ebbtide.adapters", fromlist=["apply"]).apply(*PATCHES[name], module)
+    try:
+        adapters = __import__("ebbtide.adapters", fromlist=["apply"])
+    except ImportError as error:
+        # As in a subinterpreter, which cannot load the extension.
+        report(f"fallback 0 {name} runs as usual: {error}")
+        return
+    adapters.apply(*PATCHES[name], module)
 
 
 class _PatchingLoader:

@@ -15,6 +15,7 @@ from typing import IO, Any
 from ebbtide import _leaves, _tensors
 from ebbtide._errors import Error
 from ebbtide._native import Buffer, Ref, Store
+from ebbtide._picklers import ForkingPickler
 from ebbtide._transport import LARGE_BYTES
 
 # A store, an object in it, and the start and length of some of that object's bytes.
@@ -82,11 +83,13 @@ def array_reducers(stock: Any, protocol: int) -> dict[type, Reducer]:
 def dump(obj: object, file: IO[bytes], protocol: int | None = None) -> None:
     """Stands in for the function with which `spawn` and `forkserver` pickle a new process."""
     pickler = reduction.ForkingPickler(file, protocol)
-    table: Any = pickler.dispatch_table
-    table |= array_reducers(table, pickle.DEFAULT_PROTOCOL if protocol is None else protocol)
-    storage = getattr(sys.modules.get("torch"), "UntypedStorage", None)
-    if storage in table:
-        table[storage] = functools.partial(_reduce_storage, table[storage])
+    # A pickler of the program's own may have no table, or share one with all of its kind.
+    if isinstance(pickler, ForkingPickler):
+        table: Any = pickler.dispatch_table
+        table |= array_reducers(table, pickle.DEFAULT_PROTOCOL if protocol is None else protocol)
+        storage = getattr(sys.modules.get("torch"), "UntypedStorage", None)
+        if storage in table:
+            table[storage] = functools.partial(_reduce_storage, table[storage])
     pickler.dump(obj)
 
 

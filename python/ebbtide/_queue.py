@@ -7,13 +7,13 @@ import pickle
 import queue
 import time
 from multiprocessing.context import assert_spawning
-from multiprocessing.reduction import ForkingPickler
 from types import GenericAlias
 from typing import Any
 
 from ebbtide import _connect
 from ebbtide._arrivals import Arrival
 from ebbtide._native import Channel, Store
+from ebbtide._picklers import ForkingPickler
 from ebbtide._transport import Lane, Parcel
 
 _MEMORY_TIMEOUT = 10.0

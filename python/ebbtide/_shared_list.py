@@ -8,12 +8,12 @@ import io
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import Any, Self, TypeVar
 
 from ebbtide import _connect
 from ebbtide._native import Items, Ref, Store
+from ebbtide._picklers import ForkingPickler
 
 Item = TypeVar("Item")
 

@@ -6,25 +6,29 @@ A plain `pickle.loads` reads the result, so only the sending side of a queue nee
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
 import multiprocessing
 import pickle
 import sys
 import weakref
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ebbtide import _arrivals, _forks, _leaves, _native, _notices, _tensors
 from ebbtide._errors import Error
 from ebbtide._native import Buffer, Ref, Scope
+from ebbtide._picklers import ForkingPickler
 
 # Below this, bytes are quicker through the pipe.
 SMALL_BYTES = 4096
 # From this size a blob is an object of its own, so that it is freed on its own.
 LARGE_BYTES = 64 * 1024
 
-_STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+_STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers
+
+# NumPy's flags. `broadcast_arrays` sets both, and reading `flags.writeable` then gives a warning.
+_WRITABLE, _WARNS_ON_WRITE = 0x400, 1 << 31
 
 # A store, and a ticket of that store.
 _Ticket = tuple[tuple[int, bytes], bytes]
@@ -120,7 +124,10 @@ class Parcel:
         # A program's own reducer for arrays stays in charge.
         reducers.setdefault(_leaves.array_type() or Ref, self.reduce_array)
         if self._lane.carries_tensors and (tensor := _tensors.tensor_type()):
-            reducers[tensor] = self._reduce_tensor
+            reductions = sys.modules.get("torch.multiprocessing.reductions")
+            # So does its own reducer for tensors.
+            if reducers.get(tensor) is getattr(reductions, "reduce_tensor", None):
+                reducers[tensor] = self._reduce_tensor
             if not self._lane.falls_back:
                 reducers[sys.modules["torch"].UntypedStorage] = _reduce_storage
         pickler.dispatch_table = reducers
@@ -133,16 +140,22 @@ class Parcel:
     def reduce_array(self, array: Any) -> Any:
         dtype, flags = array.dtype, array.flags
         is_plain = dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous
-        if is_plain and flags.writeable:
+        is_writable = flags.num & (_WRITABLE | _WARNS_ON_WRITE) == _WRITABLE
+        if is_plain and is_writable:
             if array.nbytes < self._lane.min_array_bytes:
                 rebuild = _small_array if self._lane.falls_back else _aligned_array
                 return rebuild, (array.tobytes(), dtype.char, array.shape)
             if ticket := self._send_plain(array):
                 return self._redemption(_native.receive_plain, ticket)
+        if self._protocol >= 5 and self._lane.falls_back and (axes := _kept_axes(array)):
+            if dtype.kind not in "biufc":
+                return array.__reduce_ex__(self._protocol)
+            back = tuple(map(axes.index, range(array.ndim)))
+            return type(array).transpose, (array.transpose(axes), back)
         if _leaves.has_flat_bytes(dtype):
             # In a pipe's place, an array must arrive as pickling would leave it. That swaps the
             # bytes of some foreign-endian arrays, and keeps some arrays read-only.
-            is_unchanged = dtype.isnative and (flags.writeable or self._protocol < 5)
+            is_unchanged = dtype.isnative and (is_writable or self._protocol < 5)
             if is_unchanged or not self._lane.falls_back or reserved_for(array) is not None:
                 return self._found().take_array(array)
             if is_plain:
@@ -233,6 +246,21 @@ class _Call:
 
     def __reduce__(self) -> _leaves.Reduced:
         return self._reduced
+
+
+def _kept_axes(array: Any) -> list[int] | None:
+    """The order in memory of a transposed array's axes, if pickle protocol 5 would keep it."""
+    if array.ndim < 3 or array.flags.forc or not _numpy_keeps_axes():
+        return None
+    axes = sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True)
+    return axes if array.transpose(axes).flags.c_contiguous else None
+
+
+@functools.cache
+def _numpy_keeps_axes() -> bool:
+    """Older releases make such an array C-contiguous."""
+    sample = sys.modules["numpy"].zeros((2, 2, 2)).transpose(1, 0, 2)
+    return bool(pickle.loads(pickle.dumps(sample, 5)).strides == sample.strides)
 
 
 def _reduce_storage(storage: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from multiprocessing import spawn
 from typing import Any
 
-from ebbtide import _connect
+from ebbtide import _connect, _picklers
 from ebbtide._errors import Error
 from ebbtide._native import Scope, Store
 from ebbtide._notices import warn_once
@@ -49,6 +49,10 @@ def open_lane() -> Lane | None:
     """`None` if the queue has to do without."""
     if os.fsdecode(spawn.get_executable()) != sys.executable:
         return None  # That interpreter may not have ebbtide.
+    pickler = sys.modules["multiprocessing.queues"]._ForkingPickler
+    if not _picklers.is_stock(getattr(pickler, "stands_for", pickler)):
+        warn_once("pickler", "running without the store: multiprocessing's pickler was changed")
+        return None
     try:
         scope = Scope(connected_store())
     except Error as error:

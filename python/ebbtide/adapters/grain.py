@@ -12,8 +12,8 @@ from ebbtide.adapters import _grain_pickler, _grain_threads, _lanes, find
 
 _PACKAGE = "grain._src.python"
 _SHARED = f"{_PACKAGE}.ipc.shared_memory_array"
-# These stack batches straight into shared memory.
-_BATCHERS = (f"{_PACKAGE}.dataset.transformations.batch", f"{_PACKAGE}.operations")
+# This stacks batches straight into shared memory.
+_BATCHER = f"{_PACKAGE}.dataset.transformations.batch"
 
 
 def _empty(shape: Any, dtype: Any) -> np.ndarray[Any, Any] | None:
@@ -65,7 +65,7 @@ def _quieten_shutdown(iterator: Any) -> None:
 def patch_grain() -> None:
     iterator = find("grain", "DatasetIterator").DatasetIterator
     shared = find(_SHARED, "SharedMemoryArray", "_copy_leaf_to_shm")
-    batchers = [find(name) for name in _BATCHERS]
+    batcher = find(_BATCHER)
     stock_copy = shared._copy_leaf_to_shm
 
     def copy_leaf(leaf: Any, min_size: int = 0) -> Any:
@@ -85,6 +85,5 @@ def patch_grain() -> None:
     _quieten_shutdown(iterator)
     _grain_pickler.patch(sys.modules.get(f"{_PACKAGE}.dataset.transformations.process_prefetch"))
     _grain_threads.patch(sys.modules.get(f"{_PACKAGE}.dataset.transformations.prefetch"))
-    for batcher in batchers:
-        if getattr(batcher, "shared_memory_array", None) is shared:
-            batcher.shared_memory_array = _StandIn()
+    if getattr(batcher, "shared_memory_array", None) is shared:
+        batcher.shared_memory_array = _StandIn()

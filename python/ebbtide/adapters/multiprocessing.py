@@ -6,10 +6,11 @@ another host, where a ticket would mean nothing.
 
 import functools
 import threading
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing import connection
 from typing import Any
 
 from ebbtide import _connect
+from ebbtide._picklers import ForkingPickler, is_stock
 from ebbtide._transport import Lane, Parcel
 from ebbtide.adapters import _lanes, find
 
@@ -26,13 +27,15 @@ class _Sending(threading.local):
 sending = _Sending()
 
 
-class _QueuePickler(ForkingPickler):
+class _QueuePickler(ForkingPickler):  # type: ignore[misc]
+    stands_for = ForkingPickler
+
     @staticmethod
-    def dumps(obj: Any, protocol: int | None = None) -> memoryview:
+    def dumps(obj: Any, *args: Any, **kwargs: Any) -> Any:
         lane = sending.lane
-        if lane is None:
-            return ForkingPickler.dumps(obj, protocol)
-        return Parcel(lane, protocol).pack(obj)
+        if lane is None or not is_stock(ForkingPickler):
+            return ForkingPickler.dumps(obj, *args, **kwargs)
+        return Parcel(lane, *args, **kwargs).pack(obj)
 
 
 class _EndWithLane:
@@ -107,7 +110,8 @@ def patch_queues() -> None:
     _open_lanes_in(queues.Queue)
     _open_lanes_in(queues.SimpleQueue)
     send_through_lanes(queues)
-    queues._ForkingPickler = _QueuePickler
+    if queues._ForkingPickler is ForkingPickler:
+        queues._ForkingPickler = _QueuePickler
 
 
 def patch_pool() -> None:
@@ -120,7 +124,15 @@ def patch_pool() -> None:
         stock_setup(self)
         writer = getattr(self._quick_put, "__self__", None)
         lane = getattr(writer, _LANE, None)
-        if writer is not None and lane is not None:
-            self._quick_put = lambda task: writer.send_bytes(Parcel(lane).pack(task))
+        if writer is None or lane is None:
+            return
+
+        def put(task: object) -> None:
+            if is_stock(getattr(connection, "_ForkingPickler", None)):
+                writer.send_bytes(Parcel(lane).pack(task))
+            else:
+                writer.send(task)
+
+        self._quick_put = put
 
     pool.Pool._setup_queues = _setup_queues
