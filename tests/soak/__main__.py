@@ -35,6 +35,7 @@ def soak(options, directory, cgroup):
         raise
     finally:
         supervisor.end()
+        supervisor.kill_keeper()
 
 
 def main():

@@ -83,6 +83,12 @@ class Supervisor:
             os.waitpid(pid, 0)
         self._families, self._bystanders, self._scene.queues = {}, [], []
 
+    def kill_keeper(self):
+        """A faulty one might never end. It is our adopted child, so its id is still its own."""
+        with contextlib.suppress(ChildProcessError):
+            if not os.waitpid(self._keeper.pid, os.WNOHANG)[0]:
+                os.kill(self._keeper.pid, signal.SIGKILL)
+
     def close(self):
         self.end()
         self._scene.store.close()
