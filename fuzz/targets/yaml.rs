@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let Ok(old) = std::str::from_utf8(input) else { return };
     assert_eq!(apply(&first.hunks(), old), new);
-    if let Some(before) = documents(old) {
+    if let Some(before) = documents(old).filter(|_| !may_repeat_an_anchor(old)) {
         let after = documents(&new).unwrap_or_else(|| panic!("no longer YAML:\n{new}"));
         assert!(only_gains(&Value::Sequence(before), &Value::Sequence(after)), "changed:\n{new}");
     }
@@ -30,6 +30,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
 fn lacks_a_mount(report: &Report) -> bool {
     report.remarks.iter().any(|(_, remark)| matches!(remark.verdict, Verdict::Missing(_)))
+}
+
+/// The second parser then gives the next anchor the same number, and confuses their aliases.
+fn may_repeat_an_anchor(text: &str) -> bool {
+    let ends_name = |letter: char| !letter.is_ascii_alphanumeric() && !"-_".contains(letter);
+    let mut seen = std::collections::HashSet::new();
+    !text.split('&').skip(1).all(|rest| seen.insert(rest.split(ends_name).next()))
 }
 
 fn documents(text: &str) -> Option<Vec<Value>> {

@@ -126,6 +126,7 @@ impl Monitor {
 /// Spaces a piece of work out in proportion to how long it takes.
 struct Pace {
     last_at: Instant,
+    last_took: Duration,
     rest: Duration,
     longest_rest: Duration,
     rest_per_work: u32,
@@ -135,7 +136,8 @@ impl Pace {
     fn new(longest_rest: Duration) -> Self {
         let processors = std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
         let rest_per_work = (REST_PER_WORK / processors).max(LEAST_REST_PER_WORK);
-        Self { last_at: Instant::now(), rest: Duration::ZERO, longest_rest, rest_per_work }
+        let (last_took, rest) = Default::default();
+        Self { last_at: Instant::now(), last_took, rest, longest_rest, rest_per_work }
     }
 
     fn is_due(&self) -> bool {
@@ -145,9 +147,29 @@ impl Pace {
     fn time<T>(&mut self, work: impl FnOnce() -> T) -> T {
         self.last_at = Instant::now();
         let result = work();
-        // Somewhat under the interval, so that a caller who comes on time never finds it early.
-        self.rest =
-            (self.last_at.elapsed() * self.rest_per_work).clamp(INTERVAL / 2, self.longest_rest);
+        self.rest_after(self.last_at.elapsed());
         result
+    }
+
+    /// Goes by the quicker of the last two turns, or one stall would leave old figures on show.
+    fn rest_after(&mut self, took: Duration) {
+        let usual = took.min(std::mem::replace(&mut self.last_took, took));
+        // Somewhat under the interval, so that a caller who comes on time never finds it early.
+        self.rest = (usual * self.rest_per_work).clamp(INTERVAL / 2, self.longest_rest);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_work_that_is_slow_twice_earns_a_long_rest() {
+        let mut pace = Pace::new(LONGEST_CENSUS_REST);
+        let rests = [1, 9000, 1, 9000, 9000].map(|millis| {
+            pace.rest_after(Duration::from_millis(millis));
+            pace.rest == LONGEST_CENSUS_REST
+        });
+        assert_eq!(rests, [false, false, false, false, true]);
     }
 }
