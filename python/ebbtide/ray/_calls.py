@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,15 +19,17 @@ START_SECONDS = 600
 
 @contextlib.contextmanager
 def _translated(who: str) -> Iterator[None]:
+    """Leaves no exception in a cycle, which would keep the callers' refs and views."""
     try:
         yield
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, Error):
-            raise error.cause from None
+            raise copy.copy(error.cause) from None
         raise
     except TimeoutError:
         raise StoreGone(f"{who} does not answer") from None
     except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
+        error.__traceback__ = None
         raise StoreGone(f"{who} has been lost, with its objects") from error
 
 

@@ -1,11 +1,13 @@
 """`ebbtide.ray.put` and `get`."""
 
 import asyncio
+import gc
 import os
 import shutil
 import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -15,7 +17,7 @@ import ray
 
 import ebbtide
 import ebbtide.ray
-from ebbtide.ray import get, put
+from ebbtide.ray import _calls, _handover, get, put
 from ebbtide.ray._isolation.cluster import add_node
 from support import ALLOWANCE_BYTES, MIB, PATIENCE, eventually, is_running, kernel_bytes, python
 
@@ -53,9 +55,17 @@ def figure(key, node_id, tenant="default"):
 
 
 def all_is_freed():
-    return eventually(
-        lambda: not any(t["objects"] for n in ebbtide.ray.stats().values() for t in n.values()), 10
-    )
+    def counts():
+        return [t["objects"] for node in ebbtide.ray.stats().values() for t in node.values()]
+
+    return eventually(lambda: not any(counts()), PATIENCE)
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def test_no_copy_on_one_node_and_one_copy_on_another(cluster):
@@ -75,6 +85,7 @@ def test_no_copy_on_one_node_and_one_copy_on_another(cluster):
     assert all(100 * MIB <= kernel_bytes(pid) < 100 * MIB + ALLOWANCE_BYTES for pid in keepers)
     assert not any(psutil.Process(pid).net_connections("inet") for pid in keepers)
     del ref
+    assert all_is_freed()
     assert eventually(lambda: max(map(kernel_bytes, keepers)) < ALLOWANCE_BYTES, 15)
 
 
@@ -129,12 +140,18 @@ def test_a_killed_worker_loses_nothing_that_it_handed_on_and_leaks_nothing(clust
     @ray.remote(label_selector={"ray-subcluster": "a"})
     class Worker:
         def make(self):
-            self.kept = put(np.ones(MIB))
+            self.kept = [put(np.ones(MIB)), put(np.ones(MIB))]
             return os.getpid(), put(np.arange(2 * MIB))
+
+        def drop_one(self):
+            self.kept.pop()
 
     worker = Worker.remote()
     pid, ref = ray.get(worker.make.remote())
     assert is_right(ref)
+    # The agent hears from a worker in order, so once this is freed it knows who has `ref`.
+    ray.get(worker.drop_one.remote())
+    assert eventually(lambda: figure("objects", cluster.ids["a"]) == 2, PATIENCE)
     os.kill(pid, signal.SIGKILL)
     assert eventually(lambda: figure("objects", cluster.ids["a"]) == 1, PATIENCE)
     assert ray.get(on("b", lambda ref: np.array_equal(get(ref), np.arange(2 * MIB)), ref))
@@ -143,31 +160,44 @@ def test_a_killed_worker_loses_nothing_that_it_handed_on_and_leaks_nothing(clust
 
 
 def test_an_object_outlives_a_worker_that_exits_on_returning_it():
-    ref = ray.get(ray.remote(max_calls=1)(lambda: put(np.arange(2 * MIB))).remote())
+    @ray.remote(max_calls=1)
+    def make_and_exit():
+        # Once this is freed, the agent is listening. Ray's exit would not wait for that.
+        put(np.ones(MIB))
+        while any(node["default"]["objects"] for node in ebbtide.ray.stats().values()):
+            time.sleep(0.02)
+        return put(np.arange(2 * MIB))
+
+    assert all_is_freed()
+    ref = ray.get(make_and_exit.remote())
     time.sleep(1)
     assert is_right(ref)
 
 
 def test_refs_that_a_generator_yields_stay_alive_for_a_slow_caller():
+    # A busy machine adds its own stalls to the one that is made here.
+    hold_seconds = 3 * _handover.HOLD_SECONDS
+
     @ray.remote
     def stream(caller_pid):
         put(np.ones(MIB))
         os.kill(caller_pid, signal.SIGSTOP)
         threading.Timer(0.5, os.kill, [caller_pid, signal.SIGCONT]).start()
-        for number in range(100):
-            yield put(np.full(MIB // 64, number))
+        with mock.patch.object(_handover, "HOLD_SECONDS", hold_seconds):
+            for number in range(100):
+                yield put(np.full(MIB // 64, number))
 
     def caller():
         results = stream.remote(os.getpid())
         ray.get(results.completed())
-        time.sleep(2.5)
+        time.sleep(hold_seconds + 0.5)
         return [get(ray.get(result))[-1] for result in results]
 
     assert ray.get(on("a", caller)) == list(range(100))
     assert all_is_freed()
 
 
-def test_a_full_tenant_stops_only_itself():
+def test_a_full_tenant_stops_only_itself(no_collector):
     held = [put(np.arange(2 * MIB), tenant="b") for _ in range(2)]
     with pytest.raises(ebbtide.StoreFull, match="48 MiB"):
         put(np.arange(2 * MIB), tenant="b", timeout=0)
@@ -178,7 +208,20 @@ def test_a_full_tenant_stops_only_itself():
         get(remote, timeout=0)
     assert is_right(put(np.arange(2 * MIB), tenant="a"))
     del held
-    assert is_right(remote)
+    assert np.array_equal(get(remote, timeout=PATIENCE), np.arange(2 * MIB))
+    # Nor has the failed `get` kept it.
+    del remote
+    assert all_is_freed()
+
+
+def test_a_call_to_a_lost_actor_keeps_nothing_of_its_caller(no_collector):
+    def fail(view):
+        with pytest.raises(ebbtide.StoreGone, match="has been lost"):
+            _calls.result(actor.__ray_ready__.remote(), "it", PATIENCE)
+
+    actor = ray.remote(type("Actor", (), {"__init__": lambda self: 1 / 0})).remote()
+    fail(get(put(np.ones(MIB))))
+    assert all_is_freed()
 
 
 def test_bad_input():
@@ -259,7 +302,7 @@ def test_retain_reaches_the_nodes(cluster):
 def test_the_stores_end_with_their_job(cluster):
     source = """
         import os, sys, ray, numpy, ebbtide.ray
-        ray.init(sys.argv[1])
+        ray.init(sys.argv[1], log_to_driver=False)
         try:
             ebbtide.ray.put(1)
         except ebbtide.StoreGone as error:
