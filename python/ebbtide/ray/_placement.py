@@ -94,11 +94,12 @@ def _settled_tasks() -> tuple[list[tuple[str, Any]], str | None]:
     deadline = time.monotonic() + PATIENCE_SECONDS
     earlier = None
     while True:
+        is_late = any(map(_has_more_to_report, _roots))
         listed, incomplete = _list_tasks()
         tasks = _descendants(listed)
         seen = {(task.task_id, task.attempt_number, task.node_id) for _, task in tasks}
         ended = {task.task_id for _, task in tasks if task.state in ("FINISHED", "FAILED")}
-        is_late = any(map(_lacks_its_node, (task for _, task in tasks)))
+        is_late |= any(map(_lacks_its_node, (task for _, task in tasks)))
         if incomplete or (seen == earlier and ended >= set(_roots) and not is_late):
             return tasks, incomplete
         if time.monotonic() > deadline:
@@ -108,6 +109,19 @@ def _settled_tasks() -> tuple[list[tuple[str, Any]], str | None]:
             )
         earlier = seen
         time.sleep(REPORT_SECONDS)
+
+
+def _has_more_to_report(root: str) -> bool:
+    """A worker reports the tasks that it started, and only after them where its log ended."""
+    from ray.util.state import get_task
+
+    try:
+        task = get_task(root, address=ray.get_runtime_context().gcs_address)
+    # Listing the tasks will say what is wrong.
+    except Exception:
+        return False
+    log = task and task.state != "FAILED" and task.task_log_info
+    return bool(log and "stdout_start" in log and "stdout_end" not in log)
 
 
 def _lacks_its_node(task: Any) -> bool:

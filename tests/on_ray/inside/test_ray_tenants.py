@@ -4,12 +4,14 @@ import functools
 import importlib
 import os
 import signal
+import threading
 import time
 import traceback
 
 import numpy as np
 import pytest
 import ray
+from ray.util.state import list_tasks
 
 import ebbtide
 import ebbtide.ray
@@ -81,6 +83,24 @@ def test_misplaced_tasks_are_caught_and_a_cut_list_is_no_pass(cluster, monkeypat
     monkeypatch.setattr("ray.util.state.common.RAY_MAX_LIMIT_FROM_API_SERVER", 2)
     placement = verify_placement()
     assert not placement and not placement.misplaced and "lists only 2" in placement.incomplete
+
+
+def test_the_last_tasks_of_a_stalled_worker_are_waited_for():
+    def stray():
+        task = ray.remote(num_cpus=0, label_selector={"ray-subcluster": "b"})(lambda: None)
+        ray.get(task.options(name="first").remote())
+        while not list_tasks(filters=[("name", "=", "first")], raise_on_missing_output=False):
+            time.sleep(0.1)
+        ray.get(task.options(name="last").remote())
+        # Ray leaves an idle worker alone while another holds its object.
+        return os.getpid(), ray.put(None)
+
+    pid, _object = run_tenants({"a": stray})["a"]
+    os.kill(pid, signal.SIGSTOP)
+    (resuming := threading.Timer(5, os.kill, [pid, signal.SIGCONT])).start()
+    placement = verify_placement()
+    resuming.join()
+    assert {task.name for task in placement.misplaced} == {"first", "last"}
 
 
 def test_a_greedy_tenant_fails_alone_on_a_shared_node():
