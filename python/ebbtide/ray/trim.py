@@ -13,6 +13,7 @@ import argparse
 import ctypes
 import json
 import logging
+import math
 import mmap
 import os
 import socket
@@ -66,6 +67,11 @@ def setting(name: str, default: str) -> str:
 def freeing_seconds() -> float:
     """Ray frees in batches, so for this long what has been dropped still counts as used."""
     return max(0, int(setting("free_objects_period_milliseconds", "1000"))) / 1000 + WATCH_SECONDS
+
+
+def freeing_looks() -> int:
+    """How many looks at the store outlast that. A stall uses up only one, however long it is."""
+    return math.ceil(freeing_seconds() / WATCH_SECONDS) + 1
 
 
 def call_libc(name: str, address: int, length: int, last: Any) -> None:
@@ -178,17 +184,14 @@ class Balloon:
 
 def watch(node: dict[str, Any]) -> Usage:
     """The store's usage, once it has stood still for long enough to be all live objects."""
-    usage, still_seconds = read_usage(node), freeing_seconds()
-    started = changed = time.monotonic()
-    while changed < started + 4 * still_seconds:
+    usage, enough_looks, still_looks = read_usage(node), freeing_looks(), 0
+    for _ in range(5 * enough_looks):
         time.sleep(WATCH_SECONDS)
-        asked = time.monotonic()
         earlier, usage = usage, read_usage(node)
         if usage.is_working:
             raise LeftAlone("busy", "tasks are running")
-        if usage != earlier:
-            changed = time.monotonic()
-        elif asked >= changed + still_seconds:
+        still_looks = still_looks + 1 if usage == earlier else 0
+        if still_looks == enough_looks:
             return usage
     raise LeftAlone("busy", "objects are coming and going")
 
@@ -203,9 +206,10 @@ def trim_node(node: dict[str, Any], is_dry_run: bool) -> dict[str, Any]:
         usage = read_usage(node)
         share = min(1.0, float(setting("object_spilling_threshold", "0.8"))) - MARGIN
         ceiling_bytes = int(usage.capacity_bytes * share)
-        if usage.used_bytes >= ceiling_bytes:
-            time.sleep(freeing_seconds())
-            usage = read_usage(node)
+        for _ in range(freeing_looks()):
+            if usage.used_bytes >= ceiling_bytes:
+                time.sleep(WATCH_SECONDS)
+                usage = read_usage(node)
         report.update(capacity_bytes=usage.capacity_bytes, live_bytes=usage.used_bytes)
         # Even the probe could make it spill.
         if usage.used_bytes >= ceiling_bytes:

@@ -107,6 +107,9 @@ def test_the_balloon_gives_way_to_objects_that_arrive(cluster):
 
         # Leaves pages to return.
         ray.put(np.ones(128 * MIB, "u1"))
+        # If Ray freed that, or an earlier test's objects, only later, it would hide the arrival.
+        while trim.read_usage(node).used_bytes > 4 * MIB:
+            time.sleep(0.1)
         punch, arrivals = trim.Plasma.punch, []
 
         def punch_and_put(plasma, array):
@@ -124,6 +127,21 @@ def test_the_balloon_gives_way_to_objects_that_arrive(cluster):
 
     report, is_intact = ray.get(trim_here.remote(only(ray.nodes(), NodeID=cluster.ids["a"])))
     assert (report["outcome"], report["reason"]) == ("busy", "work arrived meanwhile") and is_intact
+
+
+def test_a_stall_does_not_pass_for_a_store_at_rest(monkeypatch):
+    from ebbtide.ray import trim
+
+    def read_usage(node):
+        looks.append(node)
+        time.sleep(0.2 if len(looks) == 2 else 0)
+        return trim.Usage(used_bytes=MIB if len(looks) < 4 else 0, is_working=False)
+
+    looks = []
+    monkeypatch.setattr(trim, "read_usage", read_usage)
+    monkeypatch.setattr(trim, "WATCH_SECONDS", 0.01)
+    monkeypatch.setattr(trim, "freeing_seconds", lambda: 0.05)
+    assert trim.watch({}).used_bytes == 0
 
 
 def test_a_node_whose_task_dies_is_reported(cluster, monkeypatch):
