@@ -18,6 +18,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import ebbtide.ray
+from ebbtide.ray._isolation.cluster import add_node
 from harness import GIB, MIB, heading, row, size_text, time_text
 
 
@@ -28,7 +29,7 @@ def cluster(*nodes: dict[str, Any]) -> Iterator[Cluster]:
         os.environ.update(RAY_TMPDIR=directory, no_proxy="*")
         local = Cluster()
         for options in nodes:
-            local.add_node(include_dashboard=False, **options)
+            add_node(local, include_dashboard=False, **options)
         ray.init(local.address, log_to_driver=False, logging_level="ERROR")
         try:
             yield local

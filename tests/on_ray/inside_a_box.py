@@ -15,5 +15,7 @@ DATA_TESTS = sorted(DIRECTORY.glob("test_ray_data*.py"))
 
 def run_inside(*arguments):
     need_modules("ray", "grpc", "aiohttp_cors", "pandas", "pyarrow", "torch")
-    command = [*boxed(), sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    # A test that hangs must fail, with its traceback, before the whole box is ended.
+    options = ["-q", "-p", "no:cacheprovider", "--timeout=600"]
+    command = [*boxed(), sys.executable, "-m", "pytest", *options, *arguments]
     assert " passed" in run(command, env={INSIDE: "1"}, cwd=ROOT, timeout=890).stdout

@@ -16,16 +16,19 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 def cluster(request):
     """A head without CPUs, and a node for each of the subclusters `a` and `b`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-        os.environ.update(RAY_TMPDIR=directory, no_proxy="*", RAY_enable_worker_prestart="0")
+        os.environ.update(RAY_TMPDIR=directory, no_proxy="*")
+        os.environ.update(RAY_enable_worker_prestart="0", RAY_enable_metrics_collection="0")
+        # A worker takes seconds to import Ray Data, and by default is ended after one idle second.
+        os.environ.update(RAY_idle_worker_killing_time_threshold_ms="20000")
         import ray
         from ray.cluster_utils import Cluster
 
-        from ebbtide.ray._isolation.cluster import add_node
+        from ebbtide.ray._isolation.cluster import HEAD_NODE, add_node
 
         # It is slow to start, and Ray Data's tests can do without.
         dashboard = not all(i.path.name.startswith("test_ray_data") for i in request.session.items)
         cluster = Cluster()
-        add_node(cluster, num_cpus=0, object_store_memory=128 * MIB, include_dashboard=dashboard)
+        add_node(cluster, object_store_memory=128 * MIB, include_dashboard=dashboard, **HEAD_NODE)
         cluster.ids = {}
         for name in "ab":
             labels = {"ray-subcluster": name}

@@ -136,7 +136,6 @@ def contents(dataset):
     return kinds, str(dataset.schema()), digests
 
 
-@pytest.mark.timeout(600)
 def test_results_are_stocks(context, monkeypatch):
     def to_arrow(batch):
         return pa.table({"id": batch["id"], "text": [f"{id:é>4096}" for id in batch["id"]]})
@@ -254,8 +253,10 @@ def test_a_slow_reader_holds_the_pipeline_back(context, monkeypatch):
     for _ in rows(40, **on("a")).iter_batches(batch_size=None, prefetch_batches=0):
         # Time for the pipeline to run away, if it could.
         time.sleep(0.5 if len(counts) < 4 else 0)
+        # Frees lag behind the reader, but what ran away would stay.
+        assert eventually(lambda: total() < 20, PATIENCE)
         counts.append(total())
-    assert len(counts) == 40 and 0 < max(counts) < 20
+    assert len(counts) == 40 and max(counts) > 0
 
 
 def test_blocks_count_against_their_tenant_and_the_rest_go_to_ray():
@@ -348,7 +349,10 @@ def test_a_block_that_cannot_be_made_again_is_an_error(cluster, tmp_path):
 
 
 def test_a_killed_node(cluster):
-    node = add_node(cluster, num_cpus=2, object_store_memory=80 * MIB)
+    labels = {"ray-subcluster": "late"}
+    node = add_node(cluster, num_cpus=2, object_store_memory=80 * MIB, labels=labels)
+    # Until the scheduler has heard of the node, a soft affinity sends tasks elsewhere.
+    ray.get(ray.remote(**on("late"))(lambda: None).remote())
     there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.node_id, soft=True)
     dataset = rows(4, scheduling_strategy=there).materialize()
     assert ebbtide.ray.stats()[node.node_id]["default"]["objects"] == 4
@@ -374,7 +378,7 @@ def test_a_ray_without_the_internals_is_named(monkeypatch):
 def test_one_call_is_enough_and_the_job_may_end_with_blocks_in_hand(cluster):
     source = """
         import sys, threading, ray, ray.data, ebbtide.ray
-        ray.init(sys.argv[1])
+        ray.init(sys.argv[1], log_to_driver=False)
         ebbtide.ray.enable_data()
         dataset = ray.data.range(1 << 20, override_num_blocks=1).materialize()
         [store] = [node["default"] for node in ebbtide.ray.stats().values()]

@@ -7,15 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray._private import ray_constants
 
 from ebbtide._errors import Error
 from ebbtide.ray._placement import LABEL
 from ebbtide.ray.trim import GIB, MIB, size_text
 
+# Nothing scales the cluster, or shows its logs.
+HEAD_NODE = {"num_cpus": 0, "no_monitor": True, "include_log_monitor": False}
 CPU_NODE = {"num_cpus": 1, "memory": 2 * GIB, "object_store_memory": 128 * MIB}
 # Its GPU is only a figure for the scheduler.
 GPU_NODE = {"num_cpus": 0, "num_gpus": 1, "memory": 8 * GIB, "object_store_memory": 256 * MIB}
 NODE_RETRIES = 2
+START_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,10 @@ def two_subclusters() -> tuple[Subcluster, Subcluster]:
 
 
 def add_node(cluster: Any, **options: Any) -> Any:
-    """Tries again, since on a busy machine a raylet gives up on its agents after a fixed 15 s."""
+    """Starts a node, also on a machine that is too busy for Ray's own deadlines."""
+    ray_constants.RAY_DASHBOARD_STARTUP_TIMEOUT_S = START_SECONDS
+    os.environ["RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT"] = str(START_SECONDS)
+    # No setting extends the 15 s that a raylet gives its agents.
     for _ in range(NODE_RETRIES):
         try:
             return cluster.add_node(**options)
@@ -85,7 +92,7 @@ def local_cluster(directory: str) -> Iterator[str]:
 
     cluster = Cluster()
     try:
-        add_node(cluster, num_cpus=0, object_store_memory=80 * MIB, include_dashboard=True)
+        add_node(cluster, object_store_memory=80 * MIB, include_dashboard=True, **HEAD_NODE)
         for label in "ab":
             for node in (CPU_NODE, GPU_NODE):
                 add_node(cluster, labels={LABEL: label}, **node)
