@@ -103,6 +103,11 @@ def test_json_stays_json_in_its_own_style(spacing):
     assert k8s("patch", text=before * 2).stdout == after * 2
 
 
+def test_a_line_separator_in_quotes_is_only_text():
+    before, after = marked(LAYOUTS["comments stay with their lines"].replace("'a'", "'a\u2028b'"))
+    assert k8s("patch", text=before).stdout == after
+
+
 def test_a_null_list_is_replaced():
     text = POD + "  containers:\n  - name: main\n    image: busybox\n"
     text += "    volumeMounts:\n      null\n  volumes: ~\n"
@@ -135,6 +140,8 @@ REFUSED = {
     "an action first": ("{{- if .Values.on }}\n" + ONE + "{{- end }}\n", 1, "unrendered template"),
     "an action in quotes": (ONE + '    image: "{{ .Values.image }}"\n', 7, "unrendered template"),
     "Latin-1": (ONE.encode() + b"# gr\xf6\xdfe\n", 7, "UTF-8"),
+    "a line separator": (ONE + "    image: a\u2028b\n", 7, "U+2028"),
+    "a next-line in a comment": (ONE + "# a\x85  volumes: []\n", 7, "U+0085"),
     "a NUL": (ONE + "\0 more\n", 7, "UTF-8"),
     "alias expansion": (LAUGHS, 8, "limit of 32 MiB"),
     "depth": ("a:\n  " + "[" * 100_000, 2, "limit of 100 levels"),

@@ -1,6 +1,7 @@
 //! The rule, applied to files: YAML or JSON in, and the same text with insertions out.
 
 mod block;
+mod breaks;
 mod diff;
 mod edit;
 mod flow;
@@ -72,6 +73,7 @@ pub fn patch<'a>(source: &'a Source, rule: &Rule) -> Result<Patch<'a>, Refusal> 
     parse::each_document(source, |document| {
         let (data, additions) = patch.report.cover(source, &document, rule)?;
         if !additions.is_empty() {
+            breaks::refuse_old_breaks(source, &document)?;
             patch.splices.extend(edit::splices(source, &document, data, &additions)?);
         }
         Ok(())
