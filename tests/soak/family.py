@@ -142,6 +142,7 @@ class Family:
                 twin = self._tend(*twin)
             elif not self.cgroup and dice.random() < 0.015:
                 twin = self._fork_twin(worker, dice)
+                worker.rewrite_views()
         worker.let_go()
         if thread:
             thread.join()

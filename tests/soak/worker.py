@@ -133,14 +133,15 @@ class Worker:
     # Holding on.
 
     def keep_view(self, array, key):
-        if array.flags.writeable and self.dice.random() < 0.5:
-            key = self.scribble(array)
-        self.views.append((array, key))
+        self.views.append((array, self.maybe_scribble(array, key)))
         while (
             len(self.views) > MAX_VIEWS
             or sum([view.nbytes for view, _ in self.views[:-1]]) > MAX_VIEWED_BYTES
         ):
             self.check_view(*self.take_one(self.views))
+
+    def maybe_scribble(self, array, key):
+        return self.scribble(array) if array.flags.writeable and self.dice.random() < 0.5 else key
 
     def scribble(self, array):
         """Writes what nobody else may see."""
@@ -164,15 +165,16 @@ class Worker:
     def take_one(self, held):
         return held.pop(int(self.dice.random() * len(held)))
 
-    def after_fork(self):
-        """For a child, which writes all that it can. Its parent must see none of that."""
+    def rewrite_views(self):
+        """After a fork, on both sides. What one leaves alone would show the other's writes."""
         self.check_views()
-        arrays = [draft.array for draft, _ in self.drafts] + [view for view, _ in self.views]
+        self.views = [(array, self.maybe_scribble(array, key)) for array, key in self.views]
+
+    def after_fork(self):
+        """For a child. Its parent goes on writing the drafts, so it makes them all its own."""
+        self.rewrite_views()
+        self.views += [(draft.array, self.scribble(draft.array)) for draft, _ in self.drafts]
         self.drafts = []
-        self.views = [
-            (array, self.scribble(array) if array.flags.writeable else cargo.key_of(array))
-            for array in arrays
-        ]
 
     def let_go(self):
         self.check_views()
