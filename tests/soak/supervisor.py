@@ -232,6 +232,9 @@ class Supervisor:
             with contextlib.suppress(KeyError):
                 store.delete(name)
         self._await("leak", keeper.unreturned)
+        # A late trim may have left it too little to give back.
+        store.create(LIMIT_BYTES // 2, "uint8", timeout=self._patience)
+        self._await("leak", keeper.unreturned)
         self._await("leak", lambda: keeper.left_over(1 + BYSTANDERS + len(self._families)))
         self._await("leak", self._charged)
         for family in self._families.values():
