@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -189,7 +190,9 @@ def test_the_page_in_a_browser(tmp_path):
 
         holder.kill()
         run([EBBTIDE, "rm", "--socket", second, HOSTILE])
-        expect("#now", "returned 64 MiB")
+        expect("#now", "live 0 Bwarm 0 B")
+        # The highest mark may include the rest of a huge page, which was warm for a moment.
+        assert re.search(r"returned 6[4-6](\.\d+)? MiB", "".join(each("#now", "e.textContent")))
         assert all(each("polygon.live, polygon.returned", "e.getBBox().height > 100"))
         assert not each("img", "1") and not browser.get_log("browser")
         fetched = browser.execute_script(
