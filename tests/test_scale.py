@@ -156,3 +156,9 @@ def test_a_grant_is_used_up_though_many_earlier_blocks_are_still_in_transit(stor
     for _ in range(6400):
         queue.put(message)
     assert store.stats()["grants"] < 6400 / 32
+
+
+@pytest.mark.parametrize("nbytes", [64 * KIB, 100 * KIB])
+def test_a_growing_producer_of_middling_objects_seldom_asks(store, nbytes):
+    refs = [store.put(bytes(nbytes)) for _ in range(640)]
+    assert store.stats()["grants"] < len(refs) / 4

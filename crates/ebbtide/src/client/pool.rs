@@ -16,6 +16,8 @@ const SIZES_TRIED: usize = 32;
 /// How many blocks still held elsewhere to look past, which costs less than asking for more.
 const HELD_SKIPPED: usize = 1024;
 const BATCH_BYTES: u64 = 256 * KIB;
+/// A producer that uses up its batches may get this many, if they are small enough to batch.
+const BRISK_BATCH_BLOCKS: u64 = 16;
 
 /// The block for an object: whole pages if it is large, and otherwise one of eight sizes for
 /// each doubling, so that a block's slack is never a whole page.
@@ -35,6 +37,8 @@ struct Bucket {
     /// Never sent, or seen unheld. Reused newest first, so that a surplus goes idle and is taken back.
     spare: Vec<ObjectId>,
     next_batch: u16,
+    /// Whether the keeper has taken back a spare since the last batch.
+    had_surplus: bool,
 }
 
 #[derive(Debug, Default)]
@@ -85,8 +89,14 @@ impl Pool {
 
     /// How many blocks to ask for: one the first time, and twice as many each time after.
     pub(super) fn next_batch(&mut self, bytes: u64) -> u16 {
-        let most = (BATCH_BYTES / bytes).clamp(1, MAX_BLOCKS_PER_GRANT.into()) as u16;
         let bucket = self.bucket(bytes);
+        let is_brisk = !std::mem::take(&mut bucket.had_surplus);
+        let most = match BATCH_BYTES / bytes {
+            0 | 1 => 1,
+            count if is_brisk => count.max(BRISK_BATCH_BLOCKS),
+            count => count,
+        };
+        let most = most.min(MAX_BLOCKS_PER_GRANT.into()) as u16;
         bucket.next_batch = (2 * bucket.next_batch).clamp(1, most);
         bucket.next_batch
     }
@@ -105,7 +115,13 @@ impl Bucket {
             return Some(id);
         }
         self.harvest(table);
-        std::iter::from_fn(|| self.spare.pop()).find_map(claim)
+        while let Some(block) = self.spare.pop() {
+            match claim(block) {
+                Some(id) => return Some(id),
+                None => self.had_surplus = true,
+            }
+        }
+        None
     }
 
     /// Receivers mostly release in order, so the oldest blocks are looked at first.

@@ -53,8 +53,9 @@ impl<H: Host> Keeper<'_, H> {
         if count == 1 {
             self.take_idle(YIELD_IDLE_MS);
         }
-        let warm =
-            self.grant_warm(member, request, count).or_else(|| self.grant_warm(member, request, 1));
+        // The rest of a huge page would otherwise go one block at a time.
+        let warm = (0..=count.ilog2())
+            .find_map(|halvings| self.grant_warm(member, request, count >> halvings));
         if let Some(grant) = warm.or_else(|| self.grant_cold(member, request, count).ok()) {
             return Ok(grant);
         }
