@@ -115,7 +115,7 @@ class Parcel:
                 continue  # It ends with the lane anyway.
 
     def pickle(self, value: object) -> memoryview:
-        if _native.is_built_in(value):
+        if _native.is_built_in(value, _STOCK_REDUCERS):
             return memoryview(pickle.dumps(value, self._protocol))
         file = io.BytesIO()
         pickler = pickle.Pickler(file, self._protocol)
@@ -236,6 +236,13 @@ class Parcel:
             return _inline(parts)
         self._note((self._lane.whereabouts, ticket))
         return ticket
+
+
+def dumps(lane: Lane, value: object, protocol: int | None = None) -> memoryview:
+    """For a sender that never cancels. A pool's commonest messages need no parcel."""
+    if _native.is_built_in(value, _STOCK_REDUCERS):
+        return memoryview(pickle.dumps(value, protocol))
+    return Parcel(lane, protocol).pack(value)
 
 
 class _Call:

@@ -55,6 +55,25 @@ def test_a_programs_own_pickler_stays_in_charge(tmp_path, change, when):
     assert result.stderr.count("pickler was changed") == (when == "first")
 
 
+def test_built_in_functions_and_methods_keep_their_reducers():
+    source = """
+        import math, multiprocessing, threading
+        from multiprocessing.reduction import ForkingPickler
+
+        queue = multiprocessing.SimpleQueue()
+
+        def sent(function):
+            queue.put(function)
+            return queue.get()
+
+        ForkingPickler.register(type(threading.Lock()), lambda _: (threading.Lock, ()))
+        print(sent(math.sqrt)(4), sent(threading.Lock().locked)())
+        ForkingPickler.register(type(math.sqrt), lambda function: (str, (function.__name__,)))
+        print(sent(math.sqrt))
+        """
+    assert python(source, prefix=RUN).stdout == python(source).stdout == "2.0 False\nsqrt\n"
+
+
 def test_a_process_can_be_spawned_by_a_pickler_that_has_no_table():
     source = """
         import multiprocessing, pickle, ebbtide, numpy

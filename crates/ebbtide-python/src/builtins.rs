@@ -3,29 +3,35 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{
+    PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyInt, PyList, PyModule, PyString, PyTuple,
+};
 
 use crate::calls::cached;
 
 /// Bounds the time and the depth of a look, and ends a cycle.
 const MOST_VALUES: usize = 64;
 
-/// Whether `value` is small, and all of types that `pickle` writes without asking any table.
+/// Whether `value` is small, and all of types that `pickle` writes without the help of `reducers`.
 #[pyfunction]
-pub(crate) fn is_built_in(value: &Bound<'_, PyAny>) -> PyResult<bool> {
+pub(crate) fn is_built_in(
+    value: &Bound<'_, PyAny>,
+    reducers: &Bound<'_, PyDict>,
+) -> PyResult<bool> {
     static FUNCTION: OnceLock<Py<PyAny>> = OnceLock::new();
     let py = value.py();
     let function =
         cached(py, &FUNCTION, || Ok(py.import("types")?.getattr("FunctionType")?.unbind()))?;
-    Ok(Look { function, values_left: MOST_VALUES }.accepts(value))
+    Ok(Look { function, reducers, values_left: MOST_VALUES }.accepts(value))
 }
 
-struct Look<'a> {
+struct Look<'a, 'py> {
     function: &'a Py<PyAny>,
+    reducers: &'a Bound<'py, PyDict>,
     values_left: usize,
 }
 
-impl Look<'_> {
+impl Look<'_, '_> {
     /// Runs no Python code, so no container changes meanwhile.
     fn accepts(&mut self, value: &Bound<'_, PyAny>) -> bool {
         let Some(left) = self.values_left.checked_sub(1) else { return false };
@@ -44,6 +50,14 @@ impl Look<'_> {
                 || value.is_exact_instance_of::<PyBytes>()
                 || value.is_none()
                 || value.get_type().is(self.function)
+                || self.goes_by_name(value)
         }
+    }
+
+    /// `math.sqrt` does. A method of the same type takes its object along.
+    fn goes_by_name(&self, value: &Bound<'_, PyAny>) -> bool {
+        value.is_exact_instance_of::<PyCFunction>()
+            && value.getattr("__self__").is_ok_and(|owner| owner.is_exact_instance_of::<PyModule>())
+            && self.reducers.contains(value.get_type()).is_ok_and(|has_reducer| !has_reducer)
     }
 }

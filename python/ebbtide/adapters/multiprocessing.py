@@ -9,9 +9,9 @@ import threading
 from multiprocessing import connection
 from typing import Any
 
-from ebbtide import _connect
+from ebbtide import _connect, _transport
 from ebbtide._picklers import ForkingPickler, is_stock
-from ebbtide._transport import Lane, Parcel
+from ebbtide._transport import Lane
 from ebbtide.adapters import _lanes, find
 
 # Both ends of a queue's pipe carry its lane, so that it lasts as long as either.
@@ -35,7 +35,7 @@ class _QueuePickler(ForkingPickler):  # type: ignore[misc]
         lane = sending.lane
         if lane is None or not is_stock(ForkingPickler):
             return ForkingPickler.dumps(obj, *args, **kwargs)
-        return Parcel(lane, *args, **kwargs).pack(obj)
+        return _transport.dumps(lane, obj, *args, **kwargs)
 
 
 class _EndWithLane:
@@ -129,7 +129,7 @@ def patch_pool() -> None:
 
         def put(task: object) -> None:
             if is_stock(getattr(connection, "_ForkingPickler", None)):
-                writer.send_bytes(Parcel(lane).pack(task))
+                writer.send_bytes(_transport.dumps(lane, task))
             else:
                 writer.send(task)
 
