@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import array
 import copyreg
+import functools
 import io
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Self, TypeVar
 
@@ -33,7 +34,7 @@ class SharedList(Items, Sequence[Item]):
 
     def __new__(cls, iterable: Iterable[Item] = (), *, store: Store | None = None) -> Self:
         store = _connect.default_store() if store is None else store
-        items: Self = _open(cls, store, store.put(_write_chunks(store, iterable)))
+        items: Self = _open(cls, store, _write(iterable, store.put))
         return items
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -56,11 +57,25 @@ class SharedList(Items, Sequence[Item]):
     def __reduce__(self) -> tuple[Any, ...]:
         if _is_for_grains_workers(sys._getframe().f_back):
             return by_reference(self)
-        return SharedList.__new__, (type(self), list(self)), getattr(self, "__dict__", None)
+        state = getattr(self, "__dict__", None)
+        return SharedList.__new__, (type(self), list(_as_stored(self))), state
 
 
 def by_reference(items: SharedList[Any]) -> tuple[Any, ...]:
     return _open, (type(items), items._store, items._chunks), getattr(items, "__dict__", None)
+
+
+def by_reference_in(items: SharedList[Any], store: Store, timeout: float | None) -> tuple[Any, ...]:
+    """A store can keep only its own objects alive, so it gets a copy of a list from another."""
+    if items._store._id == store._id:
+        return by_reference(items)
+    chunks = _write(_as_stored(items), functools.partial(store.put, timeout=timeout))
+    return _open, (type(items), chunks._store, chunks), getattr(items, "__dict__", None)
+
+
+def _as_stored(items: Items) -> Iterator[Any]:
+    """Past a subclass's own `__getitem__`, which would otherwise be applied twice."""
+    return map(functools.partial(Items.__getitem__, items), range(Items.__len__(items)))
 
 
 def _is_for_grains_workers(caller: FrameType | None) -> bool:
@@ -77,8 +92,8 @@ def _open(kind: Any, store: Store, chunks: Ref) -> Any:
     return items
 
 
-def _write_chunks(store: Store, iterable: Iterable[object]) -> list[Ref]:
-    """In the form that `Items` reads. A chunk also keeps alive the refs in its records."""
+def _write(iterable: Iterable[object], put: Callable[[object], Ref]) -> Ref:
+    """A list of chunks in the form that `Items` reads. Each keeps alive the refs in its records."""
     chunks: list[Ref] = []
     data, ends, refs = io.BytesIO(), array.array("Q"), []
 
@@ -89,7 +104,7 @@ def _write_chunks(store: Store, iterable: Iterable[object]) -> list[Ref]:
     def flush() -> None:
         with data.getbuffer() as written:
             parts = pickle.PickleBuffer(bytearray(written)), pickle.PickleBuffer(ends[:])
-        chunks.append(store.put((*parts, refs)))
+        chunks.append(put((*parts, refs)))
         del ends[:], refs[:]
         data.seek(0)
         data.truncate()
@@ -110,7 +125,7 @@ def _write_chunks(store: Store, iterable: Iterable[object]) -> list[Ref]:
             flush()
     if ends:
         flush()
-    return chunks
+    return put(chunks)
 
 
 def _utf8(text: str) -> bytes | None:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from ebbtide import _leaves, _tensors
 from ebbtide._errors import InvalidInput
-from ebbtide._native import Buffer, Ref
-from ebbtide._shared_list import SharedList, by_reference
+from ebbtide._native import Buffer, Ref, Store
+from ebbtide._shared_list import SharedList, by_reference, by_reference_in
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,10 +24,16 @@ if TYPE_CHECKING:
 _PROTOCOL = 5
 _ARRAY_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
 
+# The store that a value is for, and how long to wait for room in it.
+_Target = tuple[Store, float | None]
+
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+    def __init__(
+        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], target: _Target | None = None
+    ) -> None:
         super().__init__(file, _PROTOCOL, buffer_callback=buffers.append)
+        self._target = target
         self.leaves = _leaves.Leaves()
         self.refs: list[Ref] = []
         self._ndarray: Any = _leaves.array_type() or ()
@@ -38,7 +44,7 @@ class _Pickler(pickle.Pickler):
         if kind is Ref:
             self.refs.append(obj)
         elif isinstance(obj, SharedList):
-            return by_reference(obj)
+            return by_reference_in(obj, *self._target) if self._target else by_reference(obj)
         elif kind is self._tensor and _tensors.is_plain(obj):
             if obj.requires_grad or obj.__dict__:
                 return (
@@ -72,11 +78,11 @@ def _restore_subclass(array: np.ndarray[Any, Any], kind: type) -> Any:
     return type(array).__new__(kind, array.shape, array.dtype, array.base, 0, None, order)  # type: ignore[arg-type]
 
 
-def pack(value: object) -> tuple[list[Any], list[Ref]]:
+def pack(value: object, target: _Target | None = None) -> tuple[list[Any], list[Ref]]:
     """The parts to store, and the refs inside the value."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(file, buffers)
+    pickler = _Pickler(file, buffers, target)
     pickler.dump(value)
     description = _describe(pickler.leaves.finish(), len(pickler.leaves.blobs))
     raw = [buffer.raw() for buffer in buffers]

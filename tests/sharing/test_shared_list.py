@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ebbtide
 from patterns import churn, is_pattern, pattern
-from support import MIB, ROOT, kill_keeper, python
+from support import MIB, PATIENCE, ROOT, eventually, kill_keeper, python
 
 leaves = st.one_of(
     st.text(st.characters(exclude_categories=())), st.binary(), st.integers(), st.none()
@@ -90,6 +90,43 @@ def test_it_is_stored_and_queued_by_reference_and_pickled_by_value(store):
     assert store.stats()["live_bytes"] < 21 * MIB
     assert [list(each) for each in [*copies, pickle.loads(saved)]] == [wanted] * 3
     assert len(saved) > 20 * MIB
+
+
+class Scaled(ebbtide.SharedList):
+    def __getitem__(self, index):
+        return self.factor * super().__getitem__(index)
+
+
+def test_a_subclass_reads_the_same_however_it_travels(store):
+    scaled, queue = Scaled([1, 2, 3], store=store), ebbtide.Queue(store=store)
+    scaled.factor = 10
+    queue.put(scaled)
+    with ebbtide.connect(limit="16MiB") as other:
+        stored = [each.get(each.put(scaled)) for each in (store, other)]
+    for each in [*stored, queue.get(), pickle.loads(pickle.dumps(scaled))]:
+        assert type(each) is Scaled and list(each) == [10, 20, 30]
+
+
+def test_another_store_gets_a_copy_of_its_own(store):
+    wanted = [bytes([n]) * MIB for n in range(5)]
+    other = ebbtide.connect(limit="32MiB")
+    shared = ebbtide.SharedList(wanted, store=other)
+    store.get_or_put("index", lambda: [shared, shared])
+    kill_keeper(other)
+    first, second = store.get("index")
+    assert first is second and list(first) == wanted
+    assert 5 * MIB < store.stats()["live_bytes"] < 6 * MIB
+    del first, second
+    store.delete("index")
+    assert eventually(lambda: store.stats()["objects"] == 0, PATIENCE)
+
+
+def test_a_store_without_room_for_the_copy_keeps_none_of_it(store):
+    shared = ebbtide.SharedList([bytes(MIB)] * 20, store=store)
+    with ebbtide.connect(limit="8MiB") as small:
+        with pytest.raises(ebbtide.StoreFull):
+            small.put(shared, name="index", timeout=0)
+        assert eventually(lambda: small.stats()["objects"] == 0, PATIENCE)
 
 
 def test_building_it_makes_no_second_copy():

@@ -77,8 +77,9 @@ fn write_pickled(
     timeout: Option<Duration>,
 ) -> PyResult<RawDraft> {
     let py = value.py();
+    let target = (Store::new(session.clone()), timeout.as_ref().map(Duration::as_secs_f64));
     let (parts, refs): (Vec<Bound<'_, PyAny>>, Vec<Bound<'_, Ref>>) =
-        values::packing(py)?.pack.bind(py).call1((value,))?.extract()?;
+        values::packing(py)?.pack.bind(py).call1((value, target))?.extract()?;
     let children = refs.iter().map(|child| child.get().held()).collect::<PyResult<Vec<_>>>()?;
     let draft = values::write_parts(py, session, &parts, timeout)?;
     if !children.is_empty() {
@@ -276,6 +277,11 @@ impl Store {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
         self.close();
+    }
+
+    #[getter]
+    fn _id(&self) -> PyResult<u64> {
+        Ok(self.session()?.store_id())
     }
 
     #[getter]
