@@ -3,10 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Without bytecode, Ray takes four times as long to start.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+PYTEST := $(BIN)/python -m pytest --durations=10
+# Every file, since the crates embed pages and policies. The folders, to notice a removal.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
-	$(shell find crates python -name '*.rs' -o -name '*.toml' -o -name '*.yaml' -o -name '*.py' -o -name '*.pyi' -o -name '*.pth')
+	$(shell find crates python -name __pycache__ -prune -o -print)
+# Each folder of tests/ has a target: tests/ray has `make test-ray`.
+AREAS := $(sort $(patsubst tests/%/,test-%,$(dir $(wildcard tests/*/test_*.py))))
+# The tests' build of the package. `dev` shares its work with `cargo test`.
+PROFILE ?= dev
+TESTED := .venv/installed-$(PROFILE)
 
-.PHONY: demo test test-rust test-model test-python soak soak-guards fuzz packages lint lint-rust lint-python bench gpu kubernetes wheel static dist install clean
+.PHONY: demo test test-rust test-model $(AREAS) soak soak-guards fuzz packages lint lint-rust \
+	lint-python bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 # `make test` tries the same cases each time. A plain `cargo test` draws new ones.
@@ -15,7 +23,10 @@ export PROPTEST_RNG_SEED ?= 0
 demo: install
 	$(BIN)/python examples/demo.py
 
-test: test-rust test-model test-python
+# Packages are installed while the compiler runs.
+test: .venv/tools
+	$(MAKE) .venv/test & $(MAKE) test-rust $(TESTED); built=$$?; wait $$! && exit $$built
+	$(MAKE) test-store test-command
 
 test-rust:
 	cargo test --locked $(CARGO_TEST_FLAGS)
@@ -40,15 +51,20 @@ fuzz: .venv/bin/cargo-fuzz
 	cargo install --quiet --locked --debug --root .venv cargo-fuzz@0.13.2
 
 # These judge deadlines and the machine's memory, so nothing runs beside them.
-ALONE := $(wildcard tests/test_p[1-6]_*.py) tests/memory
+ALONE := tests/store/promises tests/command/memory
+JOBS ?= 2
 
-# Ray's tests take turns, beside the rest. Several clusters at once would miss Ray's own deadlines.
-test-python: install packages
-	$(BIN)/python -m pytest $(ALONE)
-	$(BIN)/python -m pytest --durations=5 tests/on_ray > .venv/ray.log 2>&1 & \
-	$(BIN)/python -m pytest --durations=15 -n 2 --dist loadfile --no-loadscope-reorder \
-		$(addprefix --ignore=,$(ALONE) tests/on_ray); \
-	rest=$$?; wait $$!; ray=$$?; cat .venv/ray.log; [ $$rest$$ray = 00 ]
+$(AREAS): test-%: $(TESTED) .venv/test
+	$(if $(filter tests/$*/%,$(ALONE)),$(PYTEST) $(filter tests/$*/%,$(ALONE)))
+	$(PYTEST) -n $(JOBS) --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE)) tests/$*
+
+$(filter-out test-store test-command,$(AREAS)): .venv/dev
+test-loaders: .venv/oldest/installed
+test-k8s: .venv/pathways/installed
+test-compat: wheel
+test-ray: .venv/old-ray/installed
+# Several clusters at once would miss Ray's own deadlines.
+test-ray: JOBS = 0
 
 # For instance: make soak ARGS="--seed 7 --kills 500", or make soak-guards ONLY=reaping
 soak: install .venv/dev
@@ -77,13 +93,14 @@ bench: install static .venv/dev .venv/peers
 KERNEL ?= $(shell apt-cache depends linux-image-amd64 | awk '/Depends/ { print $$2; exit }')
 .PHONY: kernels
 kernels: install .venv/dev
-	scripts/in-vm $(KERNEL) $(BIN)/python -m pytest -p no:cacheprovider -v tests/machines/in_a_vm.py \
-		$(wildcard tests/test_p[135]_*.py) tests/memory/test_doctor.py tests/memory/test_explain.py \
+	scripts/in-vm $(KERNEL) $(BIN)/python -m pytest -p no:cacheprovider -v tests/compat/in_a_vm.py \
+		$(wildcard tests/store/promises/test_p[135]_*.py) \
+		tests/command/memory/test_doctor.py tests/command/memory/test_explain.py \
 		-k 'not (that_ray_keeps or each_kind_of_segment or static_binary or without_root)'
 
 # Needs an NVIDIA GPU, so it is no part of `test` or `bench`.
 gpu: install .venv/dev
-	$(BIN)/python -m pytest tests/gpu/on_a_gpu.py
+	$(BIN)/python -m pytest tests/loaders/gpu/on_a_gpu.py
 	$(BIN)/python benches/gpu.py
 
 wheel: .venv/tools
@@ -102,11 +119,12 @@ static:
 	install -D $(or $(CARGO_TARGET_DIR),target)/$(STATIC_PROFILE:dev=debug)/ebbtide $(STATIC)
 
 # The wheel rather than an editable install, so that tests see what users get.
-install: .venv/installed
+install: .venv/installed-release
 
-.venv/installed: $(SOURCES) .venv/tools
-	$(MAKE) wheel
-	$(BIN)/pip install --quiet --force-reinstall --no-deps dist/*.whl
+.venv/installed-release .venv/installed-dev: .venv/installed-%: $(SOURCES) .venv/tools
+	rm -rf .venv/installed-* .venv/wheel
+	$(BIN)/maturin build --locked --profile $* --interpreter $(BIN)/python --out .venv/wheel
+	$(INSTALL) --reinstall --no-deps .venv/wheel/*.whl
 	touch $@
 
 .venv/tools:
@@ -114,11 +132,15 @@ install: .venv/installed
 	$(BIN)/pip install --quiet 'maturin>=1.9,<2' numpy uv
 	touch $@
 
-.venv/dev: requirements-dev.txt .venv/tools
+.venv/test: requirements-test.txt .venv/tools
 	$(INSTALL) -r $<
 	touch $@
 
-.venv/oldest/installed: tests/adapters/requirements-oldest.txt .venv/tools
+.venv/dev: requirements-dev.txt .venv/test
+	$(INSTALL) -r $<
+	touch $@
+
+.venv/oldest/installed: tests/loaders/requirements-oldest.txt .venv/tools
 	rm -rf $(@D)
 	$(INSTALL) --target $(@D) -r $<
 	touch $@

@@ -34,7 +34,9 @@ def need(is_available, what):
 
 def need_modules(*names):
     for name in names:
-        need(importlib.util.find_spec(name), f"the {name} package")
+        # A mere folder, such as tests/ray, has a spec but no origin.
+        spec = importlib.util.find_spec(name)
+        need(spec and spec.origin, f"the {name} package")
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Runs tests of inside/, which share one cluster, in a box with no network but loopback.
 
-To run a few: TEST_IS_BOXED=1 scripts/boxed .venv/bin/python -m pytest tests/on_ray/inside -k NAME
+To run a few: TEST_IS_BOXED=1 scripts/boxed .venv/bin/python -m pytest tests/ray/inside -k NAME
 """
 
 import sys

@@ -54,7 +54,7 @@ GRAIN = [
 def results(program, way, releases="newest"):
     environment = {"LOADER_CLASS": "1"} if way == "class" else {}
     if releases == "oldest":
-        need(OLDEST.exists(), "the oldest releases, which `make test` installs")
+        need(OLDEST.exists(), "the oldest releases, which `make test-loaders` installs")
         environment["PYTHONPATH"] = str(OLDEST)
     prefix = [EBBTIDE, "run", "--"] if way == "run" else []
     finished = run([*boxed(), *prefix, sys.executable, PROGRAMS / program], env=environment)

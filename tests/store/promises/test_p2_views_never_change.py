@@ -2,7 +2,6 @@
 
 import ctypes
 import faulthandler
-import os
 import pickle
 import resource
 import signal
@@ -19,6 +18,7 @@ from support import (
     KIB,
     MIB,
     PATIENCE,
+    ROOT,
     eventually,
     keeper_of,
     kernel_bytes,
@@ -268,7 +268,7 @@ def test_a_process_that_closes_its_descriptors_keeps_its_views(tmp_path, reuses_
         del store, queue, view, message
         assert all(os.fstat(fd).st_size == 0 for fd in own)
     """
-    python(source, tmp_path / "own", 20 * reuses_the_numbers, cwd=os.path.dirname(__file__))
+    python(source, tmp_path / "own", 20 * reuses_the_numbers, cwd=ROOT / "tests")
 
 
 def test_a_fork_keeps_writes_apart_even_when_the_store_is_out_of_reach():
@@ -298,4 +298,4 @@ def test_a_fork_keeps_writes_apart_even_when_the_store_is_out_of_reach():
         assert os.wait()[1] == 0
         assert is_pattern(second, 2) and is_pattern(draft.array, 3)
     """
-    python(source, cwd=os.path.dirname(__file__))
+    python(source, cwd=ROOT / "tests")
