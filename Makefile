@@ -66,7 +66,7 @@ test-ray: .venv/old-ray/installed
 # Several clusters at once would miss Ray's own deadlines.
 test-ray: JOBS = 0
 
-# For instance: make soak ARGS="--seed 7 --kills 500", or make soak-guards ONLY=reaping
+# For instance: make soak ARGS="--seed 7 --kills 500", or make soak-guards ONLY=Reaping
 soak: install .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 

@@ -1,6 +1,6 @@
 """Shows that the soak fails without each guard. Usage: python -m soak.teeth [GUARD...]
 
-It builds one scratch copy of the package, in which a variable names the guard to do without.
+It builds the package with the feature `soak-guards`, in which a variable names the guard to omit.
 """
 
 import os
@@ -11,12 +11,12 @@ import time
 import zipfile
 from pathlib import Path
 
-from soak.guards import GUARDS, VARIABLE, switchable
+from soak.guards import GUARDS, MODELS, VARIABLE
 from support import ROOT
 
 SCRATCH = ROOT / "target" / "soak"
-SOURCE, PACKAGE = SCRATCH / "source", SCRATCH / "package"
-COPIED = ["Cargo.*", "pyproject.toml", "README.md", "LICENSE", "crates/**/*", "python/**/*"]
+PACKAGE = SCRATCH / "package"
+FEATURE = "--features=ebbtide/soak-guards"
 ON_TOP = ["census", "cli", "python"]
 # A leak shows only at the end of a round, so a short soak comes first.
 KILLS = [20, 400]
@@ -25,27 +25,20 @@ CONTROL = "none"
 
 
 def build():
-    changed = switchable(ROOT)
-    for path in (path for pattern in COPIED for path in ROOT.glob(pattern) if path.is_file()):
-        name = str(path.relative_to(ROOT))
-        copy, contents = SOURCE / name, changed.get(name, "").encode() or path.read_bytes()
-        # Cargo goes by the time of the last change.
-        if not copy.exists() or copy.read_bytes() != contents:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(contents)
     shutil.rmtree(PACKAGE, ignore_errors=True)
     maturin = [Path(sys.executable).with_name("maturin"), "build", "--quiet", "--locked"]
     options = ["--interpreter", sys.executable, "--target-dir", SCRATCH / "build", "--out", PACKAGE]
+    options.append(FEATURE)
     # Optimising these would take most of the time.
     options += [f"--config=profile.dev.package.ebbtide-{crate}.opt-level=0" for crate in ON_TOP]
-    subprocess.run([*maturin, *options], cwd=SOURCE, check=True)
+    subprocess.run([*maturin, *options], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(PACKAGE.glob("*.whl"))) as wheel:
         wheel.extractall(PACKAGE)
 
 
 def run_without(name, command, **environment):
     environment = os.environ | environment | {VARIABLE: name}
-    return subprocess.run(command, cwd=SOURCE, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 def soak_fault(name):
@@ -63,23 +56,23 @@ def soak_fault(name):
 
 def model_fault(guard):
     test = ["cargo", "test", "--locked", "-p", "ebbtide", "--lib", "--target-dir", SCRATCH / "loom"]
-    test.append(f"table::model::{guard.model}")
-    control, result = (run_without(n, test, RUSTFLAGS="--cfg loom") for n in (CONTROL, guard.name))
+    model = MODELS[guard]
+    test += [FEATURE, f"table::model::{model}"]
+    control, result = (run_without(n, test, RUSTFLAGS="--cfg loom") for n in (CONTROL, guard))
     if "1 passed" not in control.stdout:
-        sys.exit(f"{guard.model} does not pass with every guard on:\n{control.stderr}")
-    return f"the soak passed, and the model {guard.model} failed" if result.returncode else None
+        sys.exit(f"{model} does not pass with every guard on:\n{control.stderr}")
+    return f"the soak passed, and the model {model} failed" if result.returncode else None
 
 
 def main(names):
-    guards = {guard.name: guard for guard in GUARDS}
-    if unknown := set(names) - {CONTROL, *guards}:
-        sys.exit(f"No such guard: {', '.join(unknown)}. There are: {', '.join(guards)}.")
+    if unknown := set(names) - {CONTROL, *GUARDS}:
+        sys.exit(f"No such guard: {', '.join(unknown)}. There are: {', '.join(GUARDS)}.")
     build()
     surprises = []
-    for name in names or [CONTROL, *guards]:
+    for name in names or [CONTROL, *GUARDS]:
         started, fault = time.monotonic(), soak_fault(name)
-        if not fault and name != CONTROL and guards[name].model:
-            fault = model_fault(guards[name])
+        if not fault and name in MODELS:
+            fault = model_fault(name)
         print(f"{name:20} {time.monotonic() - started:4.0f} s  {fault or 'passed'}", flush=True)
         if bool(fault) == (name == CONTROL):
             surprises.append(name)

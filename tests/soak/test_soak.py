@@ -1,4 +1,4 @@
-"""The soak's short form, and that the guards which it is tried without are still there."""
+"""The soak's short form, and the checks that it rests on."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ import pytest
 
 from cgroups import memory_cgroup
 from soak import cargo
-from soak.guards import GUARDS, switchable
+from soak.guards import GUARDS, MODELS, SOURCE
 from support import ROOT, run
 
 
@@ -36,9 +36,8 @@ def test_an_object_with_any_word_changed_fails_its_check():
         cargo.check_whole(array[:-1], key, "it")
 
 
-def test_each_guard_can_still_be_switched_off():
-    source = "".join(switchable(ROOT).values())
-    assert all(f'is_off("{guard.name}")' in source for guard in GUARDS)
-    for guard in (guard for guard in GUARDS if guard.model):
-        file, test = guard.model.split("::")
-        assert f"fn {test}(" in (ROOT / f"crates/ebbtide/src/table/model/{file}.rs").read_text()
+def test_the_models_that_stand_in_for_the_soak_exist():
+    for guard, model in MODELS.items():
+        file, test = model.split("::")
+        assert guard in GUARDS
+        assert f"fn {test}(" in (SOURCE / "table" / "model" / f"{file}.rs").read_text()

@@ -29,6 +29,7 @@ mod error;
 mod format;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub mod fuzzing;
+mod guards;
 #[cfg(not(all(test, loom)))]
 mod keeper;
 mod patience;

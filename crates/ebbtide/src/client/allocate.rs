@@ -12,6 +12,7 @@ use super::link::unexpected;
 use super::session::Held;
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
+use crate::guards::Guard;
 use crate::patience::Patience;
 use crate::protocol::{Allocation, Grant, Limit, Payer, Reply, Request, Room, Shortage};
 use crate::table::ObjectId;
@@ -72,7 +73,11 @@ impl Session {
                 wait_ms: if may_wait { millis(patience.slice()) as u16 } else { 0 },
                 room: Room {
                     arena_backed_bytes: gauged.arena_backed_bytes,
-                    free_bytes: gauged.headroom.free_bytes,
+                    free_bytes: if Guard::Admission.is_on() {
+                        gauged.headroom.free_bytes
+                    } else {
+                        1 << 40
+                    },
                 },
                 huge_pages: sys::huge_pages_may_work(),
                 payer: gauged.payer,

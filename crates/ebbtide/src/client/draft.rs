@@ -8,6 +8,7 @@ use super::session::Held;
 use super::writable::{Exposure, Role};
 use super::{Ref, Session};
 use crate::format::Layout;
+use crate::guards::Guard;
 use crate::patience::Patience;
 use crate::protocol::{MAX_NESTED_PER_REQUEST, Request};
 use crate::table::ObjectId;
@@ -119,7 +120,9 @@ impl RawDraft {
     /// Keeps `children` alive for as long as this object lives.
     pub fn nest(&self, children: &[&Ref], patience: Patience<'_>) -> Result<()> {
         children.iter().try_for_each(|child| self.session().check_own(child))?;
-        for chunk in children.chunks(MAX_NESTED_PER_REQUEST) {
+        for chunk in
+            children.chunks(MAX_NESTED_PER_REQUEST).filter(|_| Guard::NestedRefsHold.is_on())
+        {
             let children = chunk.iter().map(|child| child.id()).collect();
             self.session()
                 .call_for_done(&Request::Nest { parent: self.held.id, children }, patience)?;

@@ -14,6 +14,7 @@ use super::pool::Pool;
 use super::session::{Local, Member};
 use crate::Result;
 use crate::error::Context;
+use crate::guards::Guard;
 
 type Registry = Vec<Weak<Session>>;
 
@@ -103,13 +104,18 @@ impl Handover {
             std::mem::transmute::<MutexGuard<'_, Local>, MutexGuard<'static, Local>>(session.lock())
         };
         let table = session.table();
-        local.make_owned_private(&session);
+        if Guard::ForkOwnedViews.is_on() {
+            local.make_owned_private(&session);
+        }
         local.pinning.prepare_fork();
         let enrol = |_| Member::enrol(table, files?.table.get().context("use the table")?);
         let child = local.member_id().and_then(enrol).ok();
         match &child {
             Some(child) => local.holdings.for_each(|slot, hold, _| {
-                table.slot(slot).inspect(|slot| slot.share(child.id, hold));
+                table
+                    .slot(slot)
+                    .filter(|_| Guard::ForkSharesHolds.is_on())
+                    .inspect(|slot| slot.share(child.id, hold));
             }),
             // With no record of its own, the child is covered by ours: what is held now stays
             // held until both have gone.
@@ -136,11 +142,15 @@ impl Handover {
         }
         // The parent's page is either not mapped here, or is what covers us.
         std::mem::forget(parent);
-        local.make_all_private(&self.session);
+        if Guard::ForkDrafts.is_on() {
+            local.make_all_private(&self.session);
+        }
         local.inherit_pins();
         local.holdings.for_each(|_, _, holding| holding.recyclable_bytes = 0);
         local.pool = Pool::default();
-        local.links.clear();
+        if Guard::ForkConnections.is_on() {
+            local.links.clear();
+        }
         local.gauged = None;
         local.lineage += 1;
     }

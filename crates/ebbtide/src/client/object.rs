@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Session;
 use super::session::Held;
 use crate::format::{Array, Contents, Layout};
+use crate::guards::Guard;
 use crate::patience::{Patience, ROOM_TIMEOUT};
 use crate::protocol::BLOCK_ALIGNMENT;
 use crate::table::{Hold, ObjectId};
@@ -77,7 +78,12 @@ impl Session {
 
     /// `patience` is for room, should the object have to come back from disk.
     pub fn read_within(self: &Arc<Self>, object: &Ref, patience: Patience<'_>) -> Result<Object> {
-        Object::fetch(self.view(object)?, || patience)
+        let early = Guard::ExtentUnderView.is_off().then(|| object.0.extent()).transpose()?;
+        let read = Object::fetch(self.view(object)?, || patience)?;
+        Ok(match early {
+            Some(extent) if read.copy.is_none() => Object { extent, ..read },
+            _ => read,
+        })
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::link::unexpected;
 use super::session::Held;
 use super::{Object, Session};
+use crate::guards::Guard;
 use crate::patience::Patience;
 use crate::protocol::{
     BLOCK_ALIGNMENT, DiskFault, Limit, Refusal, Reply, Request, Shortage, checksum,
@@ -20,7 +21,9 @@ impl Session {
     /// Only under a view does `false` stay so.
     #[inline]
     pub(super) fn is_spilled(&self, id: ObjectId) -> bool {
-        self.welcome.spills && self.slot(id).is_ok_and(|slot| slot.state().is_spilled())
+        Guard::SpillFlag.is_on()
+            && self.welcome.spills
+            && self.slot(id).is_ok_and(|slot| slot.state().is_spilled())
     }
 }
 

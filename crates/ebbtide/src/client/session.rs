@@ -12,6 +12,7 @@ use super::requests::free_member_records;
 use super::writable::Exposures;
 use super::{Job, fork};
 use crate::error::Context;
+use crate::guards::Guard;
 use crate::patience::Patience;
 use crate::protocol::{Address, Welcome};
 use crate::sys::{self, Mapping, Presence, SharedWords, futex};
@@ -229,7 +230,7 @@ impl Session {
         };
         let holding = local.holdings.entry(id.slot());
         holding.remove(hold);
-        if !holding.has(hold) {
+        if !holding.has(hold) || Guard::CountHolds.is_off() {
             slot.release(member.id, hold);
         }
         if holding.is_empty() && holding.recyclable_bytes > 0 {

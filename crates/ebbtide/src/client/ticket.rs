@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::link::unexpected;
 use super::restore::is_passing;
 use super::{Object, Ref, Session};
+use crate::guards::Guard;
 use crate::patience::Patience;
 use crate::protocol::{Reply, Request};
 use crate::table::{Hold, ObjectId};
@@ -86,6 +87,9 @@ impl Session {
 
     /// Works for as long as the object lives, also after the ticket has been used.
     pub fn redeem(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Ref> {
+        if Guard::TakeBeforeDrop.is_off() {
+            self.cancel(ticket, patience)?;
+        }
         let held = self.take(ticket.object, Hold::Ref)?;
         self.cancel(ticket, patience).map(|_was_first| Ref(held))
     }

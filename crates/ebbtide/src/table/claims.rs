@@ -6,6 +6,7 @@
 //! that only fails a commit; a member makes one attempt at a time.
 
 use super::{Hold, MAX_GENERATION, MemberId, Phase, Shared, Slot, State};
+use crate::guards::Guard;
 
 impl Slot<'_> {
     /// For the keeper, on a vacant slot.
@@ -26,10 +27,15 @@ impl Slot<'_> {
         }
         let Some(marked) = self.mark_and_scan(member, state) else { return false };
         // Before the commit, or the keeper could find a draft that nobody holds.
-        self.publish(member, Hold::View);
+        if Guard::HoldDraft.is_on() {
+            self.publish(member, Hold::View);
+        }
         if !self.commit(marked, state.becoming(generation + 1, Phase::Draft)) {
             self.release(member, Hold::View);
             return false;
+        }
+        if Guard::HoldDraft.is_off() {
+            self.publish(member, Hold::View);
         }
         // Nobody else can hold the new generation yet, so their banks need no more scanning.
         self.other_banks().write((1 << member.bank()) & !1);
@@ -64,6 +70,9 @@ impl Slot<'_> {
 
     #[inline]
     fn mark_and_scan(self, member: MemberId, seen: State) -> Option<State> {
+        if Guard::MarkBeforeScan.is_off() {
+            return (!self.is_held()).then_some(seen);
+        }
         let marked = seen.marked_by(member);
         // Looking first spares the holders of a busy object a mark to clear.
         (!self.is_held() && self.commit(seen, marked) && !self.is_held()).then_some(marked)

@@ -8,6 +8,7 @@
 //! **Take before you drop.** An old hold is released only after the new one is confirmed.
 
 use super::{BANK_MEMBERS, BANKS, MemberId, Phase, Shared, Slot, Word, set_bits};
+use crate::guards::Guard;
 
 /// A member has four bits for each slot. The two spare ones are for further kinds of hold.
 const BITS_PER_MEMBER: usize = 4;
@@ -62,7 +63,8 @@ impl<'a> Slot<'a> {
             return false;
         }
         self.publish(member, hold);
-        let confirmed = self.update(|state| state.is_sealed(generation).then(|| state.unmarked()));
+        let confirmed = Guard::ConfirmHold.is_off()
+            || self.update(|state| state.is_sealed(generation).then(|| state.unmarked()));
         if !confirmed {
             self.release(member, hold);
         }
@@ -108,14 +110,16 @@ impl<'a> Slot<'a> {
     /// The scan. Alone it is a hint; between a mark and a commit it is the truth.
     #[inline]
     pub(crate) fn is_held(self) -> bool {
-        self.banks_in_use().any(|bank| self.bank_word(bank).get() != 0) || self.has_ticket()
+        self.banks_in_use().any(|bank| self.bank_word(bank).get() != 0)
+            || Guard::TicketsHold.is_on() && self.has_ticket()
     }
 
     /// The scan for views alone.
     pub(crate) fn is_viewed(self) -> bool {
         let every_member = u64::MAX / ((1 << BITS_PER_MEMBER) - 1);
         let views = every_member << Hold::View as u32;
-        self.banks_in_use().any(|bank| self.bank_word(bank).get() & views != 0)
+        Guard::SpillSparesViews.is_on()
+            && self.banks_in_use().any(|bank| self.bank_word(bank).get() & views != 0)
     }
 
     pub(crate) fn holders(self) -> impl Iterator<Item = MemberId> {

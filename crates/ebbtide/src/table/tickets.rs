@@ -4,6 +4,7 @@
 //! serial number (19), a set bit, the low bits of the scope's generation (20) and its slot (24).
 
 use super::{ObjectId, Shared, Slot};
+use crate::guards::widen_race;
 
 const SERIAL_BITS: u32 = 19;
 const SCOPE_SHIFT: u32 = SERIAL_BITS + 1;
@@ -18,6 +19,7 @@ fn scope_bits(scope: ObjectId) -> u64 {
 impl Slot<'_> {
     #[inline]
     pub(crate) fn has_ticket(self) -> bool {
+        widen_race();
         self.ticket_word().get() != 0
     }
 

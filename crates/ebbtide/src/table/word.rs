@@ -3,6 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
+use crate::guards::widen_race;
+
 pub(crate) type Word = AtomicU64;
 
 pub(crate) trait Shared {
@@ -50,11 +52,13 @@ impl Shared for Word {
 
     #[inline]
     fn swap_if(&self, expected: u64, value: u64) -> bool {
+        widen_race();
         step(self).compare_exchange(expected, value, SeqCst, SeqCst).is_ok()
     }
 
     #[inline]
     fn set_bits(&self, bits: u64) -> u64 {
+        widen_race();
         step(self).fetch_or(bits, SeqCst)
     }
 

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::Millis;
+use crate::guards::Guard;
 use crate::protocol::Payer;
 use crate::table::{GROUP_SLOTS, MAX_GENERATION, MemberId, ObjectId};
 
@@ -164,7 +165,9 @@ impl Ledger {
         let (number, position) = place(last.slot());
         let group = self.groups.get_mut(number)?;
         let block = group.blocks.get_mut(position)?.take()?;
-        group.generation = group.generation.max(last.generation());
+        if Guard::Generations.is_on() {
+            group.generation = group.generation.max(last.generation());
+        }
         group.granted -= 1;
         if group.granted == 0 {
             group.blocks = Vec::new();

@@ -49,6 +49,7 @@ use tenancy::{Bounds, Tenancy};
 use waiting::{Awaited, Waiter};
 
 use super::Config;
+use crate::guards::Guard;
 use crate::protocol::{Payer, Refusal, Reply, Request};
 use crate::sys::process::ProcessId;
 use crate::table::{MemberId, Slot, Table};
@@ -307,7 +308,9 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     /// Finds out which members and jobs have ended.
     pub(crate) fn probe(&mut self) {
-        self.bury_dead();
+        if Guard::Reaping.is_on() {
+            self.bury_dead();
+        }
         self.release_ended_jobs();
     }
 

@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::runs::size;
 use super::{Host, Keeper, Millis};
 use crate::format::PAGED_FROM_BYTES;
+use crate::guards::Guard;
 use crate::protocol::Payer;
 use crate::table::{GROUP_SLOTS, MemberId, ObjectId, Phase, Slot, State};
 
@@ -49,7 +50,9 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     fn examine(&mut self, index: u32, freed: &mut Freed) {
         let Some(slot) = self.granted_slot(index) else { return };
-        slot.void_ticket_unless_open(|scope| self.scope_in(scope));
+        if Guard::TicketsEnd.is_on() {
+            slot.void_ticket_unless_open(|scope| self.scope_in(scope));
+        }
         self.rank(index, slot);
         let (state, is_held) = (slot.state(), slot.is_held());
         let has_slack = is_held && self.slack(index, slot, state).is_some();

@@ -7,6 +7,7 @@ use super::disk::Transfer;
 use super::spilling::Stage;
 use super::{Awaited, Host, Keeper};
 use crate::format::PAGED_FROM_BYTES;
+use crate::guards::Guard;
 use crate::protocol::{DiskFault, PIECE_BYTES, Refusal, Reply};
 use crate::table::{ObjectId, Phase, State};
 
@@ -72,7 +73,8 @@ impl<H: Host> Keeper<'_, H> {
     /// After a failure the object stays on disk, where another try may find it whole.
     pub(super) fn read_back(&mut self, index: u32, checksum: Result<u64, DiskFault>) {
         let expected = self.spill_record(index).and_then(|record| record.checksum);
-        let is_intact = checksum.is_ok_and(|checksum| expected == Some(checksum));
+        let is_intact = checksum
+            .is_ok_and(|checksum| expected == Some(checksum) || Guard::SpillChecksum.is_off());
         self.end_transfer(index, is_intact);
         if is_intact {
             return;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::runs::merged;
 use super::{Host, Keeper, Millis};
+use crate::guards::Guard;
 use crate::sys::HUGE_PAGE_BYTES;
 use crate::units::MIB;
 
@@ -37,7 +38,9 @@ pub(super) struct Audit {
 
 impl<H: Host> Keeper<'_, H> {
     pub(super) fn return_expired(&mut self) {
-        self.space.expire(self.now, &mut self.to_punch);
+        if Guard::Returning.is_on() {
+            self.space.expire(self.now, &mut self.to_punch);
+        }
         self.spills.iter_mut().for_each(|spills| spills.disk.expire(self.now));
         if self.ledger.has_pages_to_return() {
             self.return_table_pages(TABLE_RETENTION_MS);
