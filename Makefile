@@ -96,7 +96,7 @@ kernels: install .venv/dev
 	scripts/in-vm $(KERNEL) $(BIN)/python -m pytest -p no:cacheprovider -v tests/compat/in_a_vm.py \
 		$(wildcard tests/store/promises/test_p[135]_*.py) \
 		tests/command/memory/test_doctor.py tests/command/memory/test_explain.py \
-		-k 'not (that_ray_keeps or each_kind_of_segment or static_binary or without_root)'
+		-k 'not (each_kind_of_segment or static_binary or without_root)'
 
 # Needs an NVIDIA GPU, so it is no part of `test` or `bench`.
 gpu: install .venv/dev

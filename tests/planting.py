@@ -54,6 +54,18 @@ def holding(source, *arguments, prefix=(), **options):
         yield process
 
 
+def cache_file(nbytes):
+    """Reading a hole in a file on disk fills the page cache, and writes nothing."""
+    on_disk = str(ROOT) if os.access(ROOT, os.W_OK) else "/tmp"
+    return f"""
+        import tempfile
+        cached = tempfile.TemporaryFile(dir={on_disk!r}); cached.truncate({nbytes})
+        for _ in range(2):
+            cached.seek(0)
+            while cached.read(1 << 20): pass
+    """
+
+
 def holding_named(socket, name, nbytes):
     """The name is near the start of its command line too."""
     put = f"ebbtide.connect(argv[2]).put(bytes({nbytes}), name=argv[1])"

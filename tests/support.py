@@ -32,15 +32,19 @@ def need(is_available, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
+def has_module(name):
+    # A mere folder, such as tests/ray, has a spec but no origin.
+    spec = importlib.util.find_spec(name)
+    return bool(spec and spec.origin)
+
+
 def need_modules(*names):
     for name in names:
-        # A mere folder, such as tests/ray, has a spec but no origin.
-        spec = importlib.util.find_spec(name)
-        need(spec and spec.origin, f"the {name} package")
+        need(has_module(name), f"the {name} package")
 
 
 @functools.cache
-def _can_box():
+def can_box():
     return (
         shutil.which("unshare")
         and subprocess.run([BOXED, "true"], capture_output=True).returncode == 0
@@ -49,7 +53,7 @@ def _can_box():
 
 def boxed(shm="8g"):
     """A command prefix for a container's world: its own /dev/shm, processes and loopback."""
-    need(_can_box(), "root or user namespaces, with unshare and ip")
+    need(can_box(), "root or user namespaces, with unshare and ip")
     return [BOXED, "--shm", shm]
 
 
@@ -169,9 +173,13 @@ def strace(*options):
     return ["strace", "-qq", *options]
 
 
-def python(source, *arguments, prefix=(), **options):
-    """Runs a program as a job of its own."""
-    return run([*prefix, sys.executable, "-c", textwrap.dedent(source), *arguments], **options)
+def python(program, *arguments, prefix=(), env=None, **options):
+    """Runs a few lines, or a file that may import these helpers, as a job of its own."""
+    if isinstance(program, Path):
+        words, env = [program], {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
+    else:
+        words = ["-c", textwrap.dedent(program)]
+    return run([*prefix, sys.executable, *words, *arguments], env=env, **options)
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ from unittest.mock import Mock
 import pytest
 
 from planting import only
-from support import EBBTIDE, MIB, boxed, need_modules, python, run, script
+from support import EBBTIDE, MIB, boxed, python, run, script
 
+PROGRAMS = Path(__file__).with_name("programs")
 COMMAND = [EBBTIDE, "ray", "tenants"]
 # Ray starts some forty processes, which on a busy machine takes minutes.
 SECONDS = 900
@@ -18,11 +19,6 @@ SECONDS = 900
 ENVIRONMENT = {"RAY_worker_niceness": "0", "RAY_ADDRESS": "", "no_proxy": "*"}
 
 pytestmark = pytest.mark.timeout(SECONDS + 60)
-
-
-@pytest.fixture(autouse=True)
-def _needs_ray():
-    need_modules("ray", "grpc", "aiohttp_cors", "pandas", "pyarrow")
 
 
 @pytest.fixture
@@ -68,64 +64,12 @@ def test_every_trial_on_a_local_cluster(short_path):
     assert not list(Path(short_path).rglob("gcs_server.out"))
 
 
-# Prints what came of each step.
-ON_A_USERS_CLUSTER = """
-    import json, os, subprocess, sys, psutil, ray, ray.cluster_utils, ebbtide.ray
-    from ebbtide.ray._isolation.cluster import add_node
-
-    hidden, *command = sys.argv[1:]
-    cluster = ray.cluster_utils.Cluster()
-    os.environ.update(RAY_enable_worker_prestart="0", RAY_enable_metrics_collection="0")
-    os.environ["PYTHONPATH"] = hidden
-    # The mistake: the head has a tenant's label, and its CPU.
-    add_node(cluster, labels={"ray-subcluster": "a"}, include_dashboard=True)
-    del os.environ["PYTHONPATH"]
-    seen = {}
-
-    def tenants(*options, **environment):
-        result = subprocess.run(
-            [*command, *options], env=os.environ | environment, capture_output=True, text=True
-        )
-        return result.returncode, result.stdout, result.stderr
-
-    seen["one subcluster"] = tenants("--address", cluster.address)
-    os.environ["PYTHONPATH"] = hidden
-    add_node(cluster, labels={"ray-subcluster": "b"})
-    del os.environ["PYTHONPATH"]
-
-    def has_ebbtide(batch=None):
-        try:
-            import ebbtide
-        except ImportError:
-            return {"has_ebbtide": [False]}
-        return {"has_ebbtide": [True]}
-
-    def pipeline():
-        return [has_ebbtide(), *ray.data.range(1).map_batches(has_ebbtide).take_all()]
-
-    ray.init(cluster.address, log_to_driver=False)
-    seen["stock"] = ebbtide.ray.run_tenants({"b": pipeline}), bool(ebbtide.ray.verify_placement())
-    ray.shutdown()
-
-    seen["misplaced"] = tenants("--batches", "8", "--profile", RAY_ADDRESS=cluster.address)
-
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen([*command, "--json", "--address", cluster.address], **pipes) as process:
-        next(line for line in process.stderr if "starting" in line)
-        [driver] = [child for child in process.children() if "spawn_main" in str(child.cmdline())]
-        driver.kill()
-        seen["killed"] = process.wait(), json.load(process.stdout)
-    print(json.dumps(seen), flush=True)
-    os._exit(0)
-"""
-
-
 def test_a_cluster_without_ebbtide_whose_head_is_mislabelled(tmp_path, short_path):
     (hidden := tmp_path / "hidden").mkdir()
     script(hidden, "raise ModuleNotFoundError('no ebbtide here')", "ebbtide.py")
     environment = ENVIRONMENT | {"RAY_TMPDIR": short_path}
     options = {"prefix": boxed(), "env": environment, "cwd": tmp_path, "timeout": SECONDS}
-    output = python(ON_A_USERS_CLUSTER, hidden, *COMMAND, **options).stdout
+    output = python(PROGRAMS / "on_a_users_cluster.py", hidden, *COMMAND, **options).stdout
     seen = json.loads(output.splitlines()[-1])
 
     assert seen["stock"] == [{"b": [{"has_ebbtide": [False]}, {"has_ebbtide": False}]}, True]

@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import ray
 from planting import only
 from support import EBBTIDE, MIB, PATIENCE, ROOT, boxed, need, python, run
 
+PROGRAMS = Path(__file__).with_name("programs")
 OLD_RAY = ROOT / ".venv" / "old-ray"
 
 
@@ -164,41 +166,12 @@ def test_bad_usage_and_a_missing_cluster():
     assert result.returncode == 1 and "no Ray answers" in result.stderr
 
 
-ONCE_FULL = """
-    import runpy, shutil, subprocess, sys, time, numpy, ray
-    from ray._private.internal_api import node_stats
-    assert ray.__version__ == "2.9.3"
-    ray.init(num_cpus=0, object_store_memory=256 << 20, include_dashboard=False,
-             _node_ip_address="127.0.0.1")
-    node, trim_node = ray.nodes()[0], runpy.run_path(sys.argv[1])["trim_node"]
-
-    def stats():
-        return node_stats(node["NodeManagerAddress"], node["NodeManagerPort"], False).store_stats
-
-    views = []
-    for n in range(63):
-        # Ray would spill if it fell far behind in learning that only the views are left.
-        while n % 8 == 0 and stats().object_store_bytes_primary_copy > 32 << 20:
-            time.sleep(0.01)
-        views.append(ray.get(ray.put(numpy.full(4 << 20, n, "u1"))))
-    views = views[::16]
-    # At once, while Ray still counts much of what was dropped.
-    report = trim_node(node, True)
-    assert report["outcome"] == "checked" and report["live_bytes"] < 17 << 20, report
-    before = shutil.disk_usage("/dev/shm").used
-    subprocess.run([sys.executable, sys.argv[1]], check=True)
-    assert stats().spilled_bytes_total == 0
-    assert all((view == 16 * n).all() for n, view in enumerate(views))
-    print(before, shutil.disk_usage("/dev/shm").used)
-"""
-
-
 def test_the_file_alone_trims_an_old_ray_that_was_once_full():
     need((OLD_RAY / "ray").exists(), "Ray 2.9.3, and so Python 3.11")
     with tempfile.TemporaryDirectory() as directory:
         copy = shutil.copy(ROOT / "python/ebbtide/ray/trim.py", directory)
         environment = {"PYTHONPATH": str(OLD_RAY), "RAY_TMPDIR": directory}
-        output = python(ONCE_FULL, copy, prefix=boxed(), env=environment).stdout
+        output = python(PROGRAMS / "once_full.py", copy, prefix=boxed(), env=environment).stdout
     print(output, file=sys.stderr)
     before, after = map(int, output.split()[-2:])
     assert "Returned" in output and before > 250 * MIB

@@ -3,10 +3,12 @@
 import functools
 import importlib
 import os
+import shutil
 import signal
 import threading
 import time
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,35 +18,15 @@ from ray.util.state import list_tasks
 import ebbtide
 import ebbtide.ray
 from ebbtide.ray import TenantFailed, run_tenants, verify_placement
-from support import MIB, script
+from support import MIB
 
+PROGRAMS = Path(__file__).with_name("programs")
 pytestmark = pytest.mark.usefixtures("cluster")
-
-PIPELINE = """
-    import time, ray, ray.data
-
-    def whereabouts(batch):
-        context = ray.get_runtime_context()
-        memory = context.get_assigned_resources()["memory"]
-        return {"node": [context.get_node_id()], "memory": [memory]}
-
-    class Model:
-        def __call__(self, batch):
-            node = ray.get_runtime_context().get_node_id()
-            return batch | {"actor_node": [node] * len(batch["node"])}
-
-    def pipeline(meeting):
-        meeting.joinpath(ray.get_runtime_context().get_node_id()).touch()
-        while len(list(meeting.iterdir())) < 2:
-            time.sleep(0.05)
-        rows = ray.data.range(2, override_num_blocks=2).map_batches(whereabouts)
-        pool = ray.data.ActorPoolStrategy(size=1)
-        return rows.map_batches(Model, num_cpus=0.5, compute=pool).take_all()
-"""
 
 
 def test_pipelines_run_together_each_on_its_own_nodes(cluster, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(script(tmp_path, PIPELINE, "only_here.py").parent)
+    shutil.copy(PROGRAMS / "pipeline.py", tmp_path / "only_here.py")
+    monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("only_here")
     (meeting := tmp_path / "meeting").mkdir()
     os.remove(module.__file__)

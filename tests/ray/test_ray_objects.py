@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from ebbtide.ray import _calls, _handover, get, put
 from ebbtide.ray._isolation.cluster import add_node
 from support import ALLOWANCE_BYTES, MIB, PATIENCE, eventually, is_running, kernel_bytes, python
 
+PROGRAMS = Path(__file__).with_name("programs")
 TENANTS = {"a": {"reserve": "64MiB"}, "b": {"limit": "48MiB"}}
 
 
@@ -300,17 +302,5 @@ def test_retain_reaches_the_nodes(cluster):
 
 
 def test_the_stores_end_with_their_job(cluster):
-    source = """
-        import os, sys, ray, numpy, ebbtide.ray
-        ray.init(sys.argv[1], log_to_driver=False)
-        try:
-            ebbtide.ray.put(1)
-        except ebbtide.StoreGone as error:
-            assert "init()" in str(error)
-            ebbtide.ray.init()
-        ref = ebbtide.ray.put(numpy.ones(1 << 20))
-        print(*[node["default"]["keeper_pid"] for node in ebbtide.ray.stats().values()], flush=True)
-        os._exit(0)
-    """
-    keeper = int(python(source, cluster.address).stdout.split()[-1])
+    keeper = int(python(PROGRAMS / "exit_with_stores.py", cluster.address).stdout.split()[-1])
     assert eventually(lambda: not is_running(keeper), PATIENCE)
