@@ -14,7 +14,7 @@ PROFILE ?= dev
 TESTED := .venv/installed-$(PROFILE)
 
 .PHONY: demo test test-rust test-model $(AREAS) soak soak-guards fuzz packages lint lint-rust \
-	lint-python bench gpu kubernetes wheel static dist install clean
+	lint-python lint-imports bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 # `make test` tries the same cases each time. A plain `cargo test` draws new ones.
@@ -85,6 +85,9 @@ lint-python: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+lint-imports: .venv/dev
+	$(BIN)/python scripts/circles
 
 bench: install static .venv/dev .venv/peers
 	$(BIN)/python benches/run.py $(ONLY)
