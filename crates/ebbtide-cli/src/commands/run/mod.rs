@@ -1,0 +1,85 @@
+//! `run`: start the store, set the environment, and become the program.
+//!
+//! With no process in between, the program has the terminal, the signals and the exit status
+//! exactly as if it had been started directly.
+
+mod summary;
+mod watcher;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use clap::Args;
+use ebbtide::internal::{
+    JOB_VARIABLE, Job, Launcher, Patience, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment,
+};
+use summary::{SUMMARY_VARIABLE, Summary};
+
+use super::options::Settings;
+use crate::failure::Failure;
+use crate::views::web::{self, Endpoint};
+
+const PIN_VARIABLE: &str = "EBBTIDE_PIN";
+const PIN_LIMIT_VARIABLE: &str = "EBBTIDE_PIN_LIMIT";
+
+#[derive(Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    settings: Settings,
+    /// Serve a dashboard and /metrics, at a port on loopback or at HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    http: Option<Endpoint>,
+    /// End with what was carried, the peak memory, and any fallback
+    #[arg(long)]
+    summary: bool,
+    /// Pin a loader's batches for CUDA in place, with no copy (unverified on a GPU)
+    #[arg(long)]
+    pin: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure> {
+    let (program, arguments) =
+        options.command.split_first().ok_or(Failure::BadInput("no command given".into()))?;
+    let pin_limit = std::env::var_os(PIN_LIMIT_VARIABLE).filter(|text| !text.is_empty());
+    if let Some(text) = pin_limit.filter(|_| options.pin) {
+        let limit = text.to_string_lossy().parse::<ebbtide::Size>();
+        limit.map_err(|error| Failure::BadInput(format!("{PIN_LIMIT_VARIABLE}: {error}")))?;
+    }
+    let job = Job::new(options.settings.config())?;
+    let own_store = match Job::chosen_address() {
+        Some(address) if options.settings.are_given() => {
+            return Err(Failure::BadInput(format!(
+                "--limit, --retain and --spill-dir are for a private store, but {SOCKET_VARIABLE} \
+                 names the one at {address}. Unset it, or drop the flags."
+            )));
+        }
+        Some(_) => None,
+        None => job.connect(launcher, Patience::of(Duration::ZERO)).map(|_| Some(job.clone()))?,
+    };
+    if let Some(endpoint) = &options.http {
+        web::serve_job(endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;
+    }
+    let watcher = job.address().to_string().replace('@', "") + "-run";
+    // It is a courtesy, and no reason to hold the program back.
+    let _ = watcher::watch(&watcher, options.summary.then(|| Summary::new(own_store)));
+    let mut command = Command::new(program);
+    command.args(arguments).env(JOB_VARIABLE, job.to_string()).env(RUN_VARIABLE, &watcher);
+    if options.summary {
+        command.env(SUMMARY_VARIABLE, std::process::id().to_string());
+    } else {
+        command.env_remove(SUMMARY_VARIABLE);
+    }
+    if options.pin {
+        command.env(PIN_VARIABLE, "1");
+    } else {
+        command.env_remove(PIN_VARIABLE);
+    }
+    let source = command.exec();
+    report_attachment(watcher.as_bytes());
+    Err(Failure::Exec { program: program.clone(), source })
+}

@@ -1,0 +1,269 @@
+//! Reading a node's configuration. Every fault is reported with its line.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+use ebbtide::internal::{Plan, Quota, SpillPlan, TenantPlan, parse_disk_size};
+use ebbtide::{Retain, Size};
+use serde::Deserialize;
+use toml::{Spanned, Value};
+
+use crate::failure::Failure;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MIN_LIMIT: Size = Size(1 << 20);
+const MAX_TENANTS: usize = 256;
+const MAX_NAME_BYTES: usize = 64;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    limit: Option<Spanned<Value>>,
+    retain: Option<Spanned<Value>>,
+    spill: Option<SpillTable>,
+    #[serde(default)]
+    tenants: BTreeMap<Spanned<String>, TenantTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with a tenant's `socket`")]
+struct TenantTable {
+    socket: Spanned<PathBuf>,
+    reserve: Option<Spanned<Value>>,
+    limit: Option<Spanned<Value>>,
+    uids: Option<Spanned<Vec<u32>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with a `dir`")]
+struct SpillTable {
+    dir: Spanned<PathBuf>,
+    limit: Option<Spanned<Value>>,
+}
+
+/// Where in the text, and what.
+#[derive(Debug)]
+struct Fault(Range<usize>, String);
+
+fn fault<T>(at: &Spanned<T>, what: impl Display) -> Fault {
+    Fault(at.span(), what.to_string())
+}
+
+pub(super) fn read(path: &Path) -> Result<Plan, Failure> {
+    let unreadable =
+        |why: &dyn Display| Failure::BadInput(format!("cannot read {}: {why}", path.display()));
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| unreadable(&error))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(unreadable(&format_args!("it is larger than {}", Size(MAX_FILE_BYTES))));
+    }
+    let absolute = std::path::absolute(path).map_err(|error| unreadable(&error))?;
+    let text = decode(&bytes);
+    parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|Fault(span, what)| {
+        let number = 1 + text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
+        let line: String = text.lines().nth(number - 1).unwrap_or("").chars().take(200).collect();
+        let [what, line] = [what, line].map(|text| text.replace(char::is_control, " "));
+        let quoted = format!("\n    {}", line.trim());
+        Failure::BadInput(format!("{}, line {number}: {what}{}", path.display(), quoted.trim_end()))
+    })
+}
+
+/// Takes what editors save: UTF-8 or UTF-16, a byte order mark, and any kind of line end. What
+/// cannot be decoded is harmless in a comment, and refused elsewhere.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    };
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
+    let document: Document = toml::from_str(text).map_err(|error| {
+        let what = error.message().replace("unknown field", "unknown key");
+        let span = error.span().unwrap_or(0..0);
+        let hint =
+            hint_for(text.get(span.start..).and_then(|rest| rest.lines().next()).unwrap_or(""));
+        let what = what.replace("missing field", "missing key");
+        Fault(span, what + hint)
+    })?;
+    let Some(limit) = &document.limit else {
+        return Err(Fault(0..0, "missing key `limit`, which must come before any table".into()));
+    };
+    let retain: Option<Retain> = document.retain.as_ref().map(quantity).transpose()?;
+    let mut plan = Plan {
+        limit_bytes: limit_of(limit)?.0,
+        retain: retain.unwrap_or_default(),
+        spill: document.spill.map(|table| spill(&table, directory)).transpose()?,
+        tenants: vec![],
+    };
+    let mut tables: Vec<_> = document.tenants.iter().collect();
+    tables.sort_by_key(|(name, _)| name.span().start);
+    for (name, table) in &tables {
+        plan.tenants.push(tenant(&plan, name, table, directory)?);
+    }
+    let is_starved =
+        |tenant: &TenantPlan| tenant.quota.reserve_bytes + plan.pool_bytes() < MIN_LIMIT.0;
+    match plan.tenants.iter().position(is_starved) {
+        Some(position) => Err(fault(
+            tables[position].0,
+            format!("the others' reserves leave this tenant less than {MIN_LIMIT}"),
+        )),
+        None if tables.is_empty() => Err(Fault(
+            0..0,
+            "no tenants. Add a table such as [tenants.NAME], with a `socket`.".into(),
+        )),
+        None => Ok(plan),
+    }
+}
+
+/// For what comes with text that was pasted from a page or a chat.
+fn hint_for(rest_of_line: &str) -> &'static str {
+    match rest_of_line.chars().find(|c| !c.is_ascii()) {
+        Some('\u{a0}' | '\u{202f}') => ". This line has a no-break space: retype its spaces.",
+        Some('‘' | '’' | '“' | '”') => ". This line has curly quotes: use straight ones.",
+        _ => "",
+    }
+}
+
+fn spill(table: &SpillTable, directory: &Path) -> Result<SpillPlan, Fault> {
+    if let Some(at) = &table.limit
+        && let Value::String(text) = at.as_ref()
+    {
+        parse_disk_size(text).map_err(|error| fault(at, error))?;
+    }
+    let limit_bytes = table.limit.as_ref().map(limit_of).transpose()?.map(|limit| limit.0);
+    Ok(SpillPlan { directory: resolve(&table.dir, directory)?, limit_bytes })
+}
+
+/// `plan` has the tenants above this one.
+fn tenant(
+    plan: &Plan,
+    name: &Spanned<String>,
+    table: &TenantTable,
+    directory: &Path,
+) -> Result<TenantPlan, Fault> {
+    let is_plain = name.as_ref().chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.as_ref().len()) {
+        let rule = format!("1 to {MAX_NAME_BYTES} bytes of letters, digits, `-`, `_` and `.`");
+        return Err(fault(name, format!("a tenant's name must be {rule}")));
+    }
+    if plan.tenants.len() == MAX_TENANTS {
+        return Err(fault(name, format!("a store has at most {MAX_TENANTS} tenants")));
+    }
+    let socket = resolve(&table.socket, directory)?;
+    if let Some(other) = plan.tenants.iter().find(|other| other.socket == socket) {
+        return Err(fault(
+            &table.socket,
+            format!("duplicate socket: tenant {} has it", other.name),
+        ));
+    }
+    let mut users = table.uids.as_ref().map(|uids| uids.as_ref().clone()).unwrap_or_default();
+    users.sort_unstable();
+    users.dedup();
+    if let Some(uids) =
+        table.uids.as_ref().filter(|_| users.is_empty() || users.contains(&u32::MAX))
+    {
+        return Err(fault(
+            uids,
+            "`uids` must list user ids. Leave it out for the server's own user.",
+        ));
+    }
+    Ok(TenantPlan { name: name.as_ref().clone(), socket, quota: quota(plan, table)?, users })
+}
+
+fn quota(plan: &Plan, table: &TenantTable) -> Result<Quota, Fault> {
+    let total = Size(plan.limit_bytes);
+    let limit = table.limit.as_ref().map_or(Ok(total), limit_of)?;
+    if let Some(at) = table.limit.as_ref().filter(|_| limit > total) {
+        return Err(fault(
+            at,
+            format!("the tenant's limit ({limit}) is above the store's ({total})"),
+        ));
+    }
+    let Some(at) = &table.reserve else {
+        return Ok(Quota { reserve_bytes: 0, limit_bytes: limit.0 });
+    };
+    let reserve: Size = quantity(at)?;
+    if reserve.0 > plan.pool_bytes() {
+        let sum = Size(reserve.0.saturating_add(total.0 - plan.pool_bytes()));
+        return Err(fault(
+            at,
+            format!("the reserves add up to {sum}, above the store's limit ({total})"),
+        ));
+    }
+    if reserve > limit {
+        return Err(fault(
+            at,
+            format!("the reserve ({reserve}) is above the tenant's limit ({limit})"),
+        ));
+    }
+    if reserve.0 > 0 && reserve < MIN_LIMIT {
+        return Err(too_small(at, reserve));
+    }
+    Ok(Quota { reserve_bytes: reserve.0, limit_bytes: limit.0 })
+}
+
+fn limit_of(value: &Spanned<Value>) -> Result<Size, Fault> {
+    let limit = quantity(value)?;
+    if limit < MIN_LIMIT { Err(too_small(value, limit)) } else { Ok(limit) }
+}
+
+fn too_small(at: &Spanned<Value>, size: Size) -> Fault {
+    fault(
+        at,
+        format!(
+            "{size} is below the minimum of {MIN_LIMIT}. A bare number is in bytes: add a unit."
+        ),
+    )
+}
+
+/// A size or a duration, in quotes or as a bare number.
+fn quantity<T: FromStr<Err: Display>>(value: &Spanned<Value>) -> Result<T, Fault> {
+    let text = match value.as_ref() {
+        Value::String(text) => text.clone(),
+        Value::Integer(number) => number.to_string(),
+        Value::Float(number) => number.to_string(),
+        other => {
+            return Err(fault(
+                value,
+                format!("expected a number or text, not {}", other.type_str()),
+            ));
+        }
+    };
+    text.parse().map_err(|error| fault(value, error))
+}
+
+/// One spelling for each place, so that duplicates show and a reload knows a socket again.
+fn resolve(written: &Spanned<PathBuf>, directory: &Path) -> Result<PathBuf, Fault> {
+    let text = written.as_ref().to_string_lossy();
+    let is_garbled = text.contains(|c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER);
+    let (Some(parent), Some(name)) = (written.as_ref().parent(), written.as_ref().file_name())
+    else {
+        return Err(fault(written, "expected a path that ends in a name"));
+    };
+    if is_garbled || text.starts_with('~') || text.trim() != text {
+        let why = "a path must be UTF-8, with no control character, outer space or leading `~`";
+        return Err(fault(written, why));
+    }
+    let mut path = PathBuf::new();
+    for component in directory.join(parent).components() {
+        match component {
+            Component::ParentDir => _ = path.pop(),
+            other => path.push(other),
+        }
+        path = path.canonicalize().unwrap_or(path);
+    }
+    Ok(path.join(name))
+}

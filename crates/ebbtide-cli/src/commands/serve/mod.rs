@@ -1,0 +1,117 @@
+//! `serve`.
+
+mod config;
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use clap::Args;
+use ebbtide::internal::{Node, Plan, SOCKET_VARIABLE, Server};
+use ebbtide::{Config, Size};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::options::Settings;
+use crate::failure::Failure;
+use crate::output::say;
+use crate::views::web;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    /// Where to listen [default: EBBTIDE_SOCKET]
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+    /// Serve the tenants of a TOML file, which SIGHUP reads again
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["socket", "Settings"])]
+    config: Option<PathBuf>,
+    /// Only check the file
+    #[arg(long, requires = "config", conflicts_with_all = ["socket", "Settings"])]
+    check: bool,
+    /// Serve a dashboard and /metrics, at a port on loopback or at HOST:PORT
+    #[arg(long, value_name = "ADDR", conflicts_with = "check")]
+    http: Option<web::Endpoint>,
+}
+
+pub(crate) fn serve(options: &Options) -> Result<(), Failure> {
+    options.http.clone().map(web::serve_own_store).transpose()?;
+    let inherited = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
+    match (&options.config, options.socket.clone().or(inherited.map(PathBuf::from))) {
+        (Some(file), _) if options.check => check(file),
+        (Some(file), _) => serve_tenants(file),
+        (None, Some(socket)) => serve_one(&socket, options.settings.config()),
+        (None, None) => Err(Failure::BadInput(format!(
+            "serve where? Pass --socket PATH or --config FILE, or set {SOCKET_VARIABLE}."
+        ))),
+    }
+}
+
+fn serve_one(socket: &Path, config: Config) -> Result<(), Failure> {
+    let stop = stop_on_signals().map_err(cannot_catch_signals)?;
+    let server = Server::bind(socket, config)?;
+    say(format_args!("serving at {}", socket.display()));
+    tell_service_manager();
+    Ok(server.serve_until(stop.as_fd())?)
+}
+
+fn serve_tenants(file: &Path) -> Result<(), Failure> {
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(cannot_catch_signals)?;
+    let plan = config::read(file)?;
+    let mut node = Node::start(&plan, |news| say(news))?;
+    for tenant in &plan.tenants {
+        say(format_args!("serving at {} for tenant {}", tenant.socket.display(), tenant.name));
+    }
+    tell_service_manager();
+    for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
+        match config::read(file).and_then(|plan| Ok(node.apply(&plan).map(|()| plan)?)) {
+            Ok(plan) => say(format_args!("reloaded {}: {}", file.display(), summary(&plan))),
+            Err(why) => say(format_args!("not reloaded, so nothing has changed: {why}")),
+        }
+    }
+    Ok(())
+}
+
+fn check(file: &Path) -> Result<(), Failure> {
+    let plan = config::read(file)?;
+    Ok(writeln!(io::stdout(), "{} is valid: {}", file.display(), summary(&plan))?)
+}
+
+fn summary(plan: &Plan) -> String {
+    let describe = |tenant: &ebbtide::internal::TenantPlan| {
+        let (reserve, limit) = (Size(tenant.quota.reserve_bytes), Size(tenant.quota.limit_bytes));
+        format!("{} ({reserve} to {limit}), ", tenant.name)
+    };
+    let tenants: String = plan.tenants.iter().map(describe).collect();
+    format!("{tenants}sharing {} of {}", Size(plan.pool_bytes()), Size(plan.limit_bytes))
+}
+
+fn cannot_catch_signals(source: io::Error) -> ebbtide::Error {
+    ebbtide::Error::System { action: "catch signals", source }
+}
+
+fn stop_on_signals() -> io::Result<UnixStream> {
+    let (stop, trigger) = UnixStream::pair()?;
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::low_level::pipe::register(signal, trigger.try_clone()?)?;
+    }
+    // A closed terminal is no reason to lose what is stored.
+    signal_hook::flag::register(SIGHUP, Arc::new(AtomicBool::new(false)))?;
+    Ok(stop)
+}
+
+/// Lets systemd start what depends on the store, now that its sockets exist.
+fn tell_service_manager() {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let address = match socket.as_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name),
+        None => SocketAddr::from_pathname(&socket),
+    };
+    let _ = address.and_then(|address| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address));
+}

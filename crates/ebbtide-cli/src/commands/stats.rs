@@ -1,0 +1,51 @@
+//! `stats`.
+
+use std::io::{self, Write};
+
+use clap::Args;
+use ebbtide::Size;
+use ebbtide::internal::observe;
+use serde_json::json;
+
+use super::options::Target;
+use crate::failure::Failure;
+use crate::output::print_json;
+use crate::wording::inert;
+
+#[derive(Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn stats(Options { target, json }: Options) -> Result<(), Failure> {
+    let stats = observe(&target.address()?)?;
+    if json {
+        return print_json(&json!(stats));
+    }
+    let mut out = io::stdout().lock();
+    for (label, bytes, meaning) in [
+        ("limit", stats.limit_bytes, "the most that the store may hold"),
+        ("reserve", stats.reserve_bytes, "what no other tenant can take"),
+        ("backed", stats.backed_bytes, "what the kernel has given it:"),
+        ("  live", stats.live_bytes, "objects that something holds"),
+        ("  slack", stats.slack_bytes, "the rest of their pages"),
+        ("  warm", stats.warm_bytes, "free, kept for reuse; `ebbtide trim` returns it"),
+        ("  bookkeeping", stats.bookkeeping_bytes, "the shared table"),
+        ("  returning", stats.returning_bytes, "on its way back to the kernel"),
+        ("spilled", stats.spilled_bytes, "objects that are on disk"),
+        ("pinned", stats.pinned_bytes, "live or warm, and registered with a GPU"),
+        ("peak", stats.peak_bytes, "the most that its objects have taken"),
+    ] {
+        writeln!(out, "{label:<14}{:>11}  {meaning}", Size(bytes))?;
+    }
+    for (label, count) in
+        [("objects", stats.objects), ("names", stats.names), ("processes", stats.members)]
+    {
+        writeln!(out, "{label:<14}{count:>11}")?;
+    }
+    Ok(writeln!(out, "{:<14}{:>11}", "tenant", inert(&stats.tenant))?)
+}

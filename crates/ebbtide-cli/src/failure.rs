@@ -1,0 +1,35 @@
+//! Why a command failed, and the status that it then exits with.
+
+use std::ffi::OsString;
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error(transparent)]
+    Store(#[from] ebbtide::Error),
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+    #[error("{0}")]
+    BadInput(String),
+    #[error("{0}")]
+    Unwritable(String),
+    #[error("the store has no object named {0:?}. `ebbtide ls` lists them.")]
+    NoSuchName(String),
+    /// The report has already said what they are.
+    #[error("there are findings")]
+    Findings,
+    #[error("cannot run {program:?}: {source}")]
+    Exec { program: OsString, source: io::Error },
+}
+
+impl Failure {
+    pub(crate) fn status(&self) -> u8 {
+        match self {
+            Self::BadInput(_) | Self::Store(ebbtide::Error::InvalidInput(_)) => 2,
+            // As a shell reports them.
+            Self::Exec { source, .. } if source.kind() == io::ErrorKind::NotFound => 127,
+            Self::Exec { .. } => 126,
+            _ => 1,
+        }
+    }
+}

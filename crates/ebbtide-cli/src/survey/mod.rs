@@ -1,0 +1,8 @@
+//! What there is to show: whose the machine's memory is, what its stores say, and what would free it.
+
+pub(crate) mod advice;
+pub(crate) mod monitor;
+mod stores;
+pub(crate) mod tools;
+
+pub(crate) use stores::{SeenStore, Survey};

@@ -1,0 +1,58 @@
+//! Prometheus's text format. Every name and label here is a promise.
+
+use ebbtide::Stats;
+use ebbtide_census::Category;
+
+use crate::survey::Survey;
+use crate::wording::unicode;
+
+type Figure = fn(&Stats) -> u64;
+
+const STORE_METRICS: [(&str, &str, Figure); 11] = [
+    ("limit_bytes", "The most that the tenant may hold.", |stats| stats.limit_bytes),
+    ("backed_bytes", "What the kernel has given it.", |stats| stats.backed_bytes),
+    ("live_bytes", "Objects that something holds.", |stats| stats.live_bytes),
+    ("warm_bytes", "Free, and kept for reuse.", |stats| stats.warm_bytes),
+    ("spilled_bytes", "Objects on disk.", |stats| stats.spilled_bytes),
+    ("pinned_bytes", "Blocks that are registered with a GPU.", |stats| stats.pinned_bytes),
+    ("objects", "Objects that something holds.", |stats| stats.objects),
+    ("names", "Names of objects.", |stats| stats.names),
+    ("members", "Connected processes.", |stats| stats.members),
+    ("grants_total", "Requests for blocks that reached the keeper.", |stats| stats.grants),
+    ("cold_granted_bytes_total", "Memory that had to be newly backed.", |s| s.cold_granted_bytes),
+];
+
+pub(super) fn exposition(survey: &Survey) -> String {
+    let mut text = String::new();
+    for (name, help, figure) in STORE_METRICS {
+        let samples = survey.stores.iter().filter_map(|store| {
+            let stats = store.stats.as_ref().ok()?;
+            Some((
+                labels([("tenant", &stats.tenant), ("socket", &unicode(&store.socket))]),
+                figure(stats),
+            ))
+        });
+        text += &family(&format!("store_{name}"), help, samples);
+    }
+    let cgroup = survey.census.cgroup.as_ref().map(|cgroup| ("cgroup", &cgroup.account));
+    let accounts = std::iter::once(("machine", &survey.census.machine)).chain(cgroup);
+    let samples = accounts.flat_map(|(scope, account)| {
+        Category::ALL.map(|category| {
+            let labels = labels([("scope", scope), ("category", category.name())]);
+            (labels, account.category_bytes(category))
+        })
+    });
+    text + &family("memory_bytes", "Memory by category. Each scope sums to its total.", samples)
+}
+
+fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, u64)>) -> String {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let samples = samples.map(|(labels, value)| format!("ebbtide_{name}{{{labels}}} {value}\n"));
+    let samples: String = samples.collect();
+    format!("# HELP ebbtide_{name} {help}\n# TYPE ebbtide_{name} {kind}\n{samples}")
+}
+
+fn labels<const N: usize>(pairs: [(&str, &str); N]) -> String {
+    let escape = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    pairs.map(|(key, value)| format!("{key}=\"{}\"", escape(value))).join(",")
+}

@@ -1,0 +1,146 @@
+//! The pages of `top`, as lines that are safe for a terminal.
+
+use std::cmp::Reverse;
+
+use ebbtide::{Size, Stats};
+
+use super::memory;
+use crate::survey::{SeenStore, Survey};
+use crate::wording::{brief, joined, roughly, shown};
+
+const COMMAND_CHARS: usize = 200;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Page {
+    Memory,
+    Processes,
+    Objects,
+}
+
+impl Page {
+    pub(crate) const ALL: [Self; 3] = [Self::Memory, Self::Processes, Self::Objects];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Processes => "processes",
+            Self::Objects => "objects",
+        }
+    }
+
+    pub(crate) fn lines(self, survey: &Survey) -> Vec<String> {
+        match self {
+            Self::Memory => [stores(survey), vec![String::new()], memory::table(survey)].concat(),
+            Self::Processes => processes(survey),
+            Self::Objects => objects(survey),
+        }
+    }
+}
+
+/// The stores that answer, each with the number by which the pages refer to it.
+fn answering(survey: &Survey) -> impl Iterator<Item = (String, &SeenStore, &Stats)> {
+    let stores = survey.stores.iter().filter_map(|store| Some((store, store.stats.as_ref().ok()?)));
+    stores
+        .zip(1..)
+        .map(|((store, stats), at)| (format!("{at} {}", shown(&stats.tenant)), store, stats))
+}
+
+fn stores(survey: &Survey) -> Vec<String> {
+    let row = |(tenant, store, stats): (String, &SeenStore, &Stats)| {
+        let [live, warm, backed, limit] =
+            [stats.live_bytes, stats.warm_bytes, stats.backed_bytes, stats.limit_bytes].map(size);
+        [
+            tenant,
+            live,
+            warm,
+            backed,
+            limit,
+            stats.objects.to_string(),
+            size(stats.pinned_bytes),
+            shown(&store.socket),
+        ]
+    };
+    let heading = ["TENANT", "LIVE", "WARM", "BACKED", "LIMIT", "OBJECTS", "PINNED", "STORE"];
+    let rows: Vec<_> = answering(survey).map(row).collect();
+    let mut lines =
+        if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 6, rows) };
+    // A store of another user, whose keeper is not even in sight, is none of this one's business.
+    for store in survey.stores.iter().filter(|store| store.keeper_pid.is_some()) {
+        lines.extend(
+            store
+                .stats
+                .as_ref()
+                .err()
+                .map(|why| format!("{}: {}", shown(&store.socket), shown(why))),
+        );
+    }
+    lines
+}
+
+fn processes(survey: &Survey) -> Vec<String> {
+    let mut rows = Vec::new();
+    for (tenant, store, _) in answering(survey) {
+        for member in &store.inventory.members {
+            let command =
+                survey.member(store, member.pid).map(|p| brief(&p.command, COMMAND_CHARS));
+            let (pid, objects) = (member.pid.to_string(), member.objects.to_string());
+            let row =
+                [tenant.clone(), pid, size(member.bytes), objects, command.unwrap_or_default()];
+            rows.push((member.bytes, row));
+        }
+    }
+    align(["TENANT", "PID", "HOLDS", "OBJECTS", "COMMAND"], 3, largest_first(rows))
+}
+
+fn objects(survey: &Survey) -> Vec<String> {
+    let mut rows = Vec::new();
+    for (tenant, store, _) in answering(survey) {
+        for object in &store.inventory.objects {
+            let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
+            let row = [
+                tenant.clone(),
+                size(object.bytes),
+                roughly(object.age),
+                object.creator_pid.to_string(),
+                or_dash(joined(&object.holder_pids, ",")),
+                or_dash(object.name.as_ref().map(shown).unwrap_or_default()),
+                or_dash(object.origin.as_ref().map(shown).unwrap_or_default()),
+            ];
+            rows.push((object.bytes, row));
+        }
+    }
+    align(["TENANT", "SIZE", "AGE", "CREATOR", "HOLDERS", "NAME", "ORIGIN"], 3, largest_first(rows))
+}
+
+fn size(bytes: u64) -> String {
+    Size(bytes).to_string()
+}
+
+fn largest_first<T>(mut rows: Vec<(u64, T)>) -> Vec<T> {
+    rows.sort_by_key(|(bytes, _)| Reverse(*bytes));
+    rows.into_iter().map(|(_, row)| row).collect()
+}
+
+/// The `figures` columns after the first are set to the right.
+fn align<const N: usize>(
+    heading: [&str; N],
+    figures: usize,
+    rows: Vec<[String; N]>,
+) -> Vec<String> {
+    /// A longer cell pushes the rest of its own row along, and no other.
+    const WIDEST: usize = 32;
+    let rows: Vec<_> = std::iter::once(heading.map(String::from)).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count().min(WIDEST)).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, width))| {
+            match (1..=figures).contains(&column) {
+                true => format!("{cell:>width$}  "),
+                false => format!("{cell:<width$}  "),
+            }
+        });
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}
