@@ -1,0 +1,6 @@
+//! The C library and the dynamic loader, behind safe types.
+
+pub mod start;
+pub mod symbols;
+pub mod text;
+pub mod thread;

@@ -1,0 +1,50 @@
+//! C strings that are built on the stack.
+
+use core::ffi::CStr;
+use core::fmt;
+
+use arrayvec::ArrayVec;
+use rustix::io::Errno;
+
+/// Up to `N - 1` bytes, and always a NUL after them.
+#[derive(Clone)]
+pub struct Text<const N: usize>(ArrayVec<u8, N>);
+
+/// Has room for any path that the kernel accepts.
+pub type PathText = Text<4096>;
+
+impl<const N: usize> Text<N> {
+    /// The parts, one after another.
+    #[inline]
+    pub fn of(parts: &[&[u8]]) -> Result<Self, Errno> {
+        let mut text = Self(ArrayVec::new());
+        text.push(b"")?;
+        parts.iter().try_for_each(|part| text.push(part))?;
+        Ok(text)
+    }
+
+    /// Adds `part`, or fails and changes nothing.
+    pub fn push(&mut self, part: &[u8]) -> Result<(), Errno> {
+        self.0.pop();
+        let fits =
+            part.len() < self.0.remaining_capacity() && self.0.try_extend_from_slice(part).is_ok();
+        let _ = self.0.try_push(0);
+        if fits { Ok(()) } else { Err(Errno::NAMETOOLONG) }
+    }
+
+    /// Without the NUL.
+    pub fn bytes(&self) -> &[u8] {
+        self.0.split_last().map_or(&[], |(_, bytes)| bytes)
+    }
+
+    /// As system calls take it.
+    pub fn c_str(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.0).unwrap_or_default()
+    }
+}
+
+impl<const N: usize> fmt::Write for Text<N> {
+    fn write_str(&mut self, part: &str) -> fmt::Result {
+        self.push(part.as_bytes()).map_err(|_| fmt::Error)
+    }
+}
