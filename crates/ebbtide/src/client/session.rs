@@ -15,7 +15,7 @@ use crate::error::Context;
 use crate::guards::Guard;
 use crate::patience::Patience;
 use crate::protocol::{Address, Welcome};
-use crate::sys::{self, Mapping, Presence, SharedWords, futex};
+use crate::sys::{self, GrowingWords, Mapping, Presence, futex};
 use crate::table::{Hold, MAX_MEMBERS, MAX_SLOTS, MemberId, ObjectId, Shared, Slot, Table};
 use crate::{Error, Result};
 
@@ -28,7 +28,7 @@ pub struct Session {
     /// Views point here, so code that ignores a read-only flag faults instead of writing.
     pub(super) readable: Mapping,
     pub(super) writable: Mapping,
-    words: SharedWords,
+    words: GrowingWords,
     local: Mutex<Local>,
 }
 
@@ -148,8 +148,13 @@ impl Session {
         let mapping = "map the store (is `ulimit -v` set?)";
         let readable = Mapping::shared(arena_fd, welcome.arena_bytes, false).context(mapping)?;
         let writable = Mapping::shared(arena_fd, welcome.arena_bytes, true).context(mapping)?;
-        let words = SharedWords::map(table_fd, table_bytes).context(mapping)?;
-        let table = Table::new(words.words(), welcome.slots);
+        let words = GrowingWords::map(
+            table_fd,
+            Table::first_word_count(welcome.slots) as u64 * 8,
+            table_bytes,
+        )
+        .context(mapping)?;
+        let table = Table::growing(&words, welcome.slots);
         let mut links = vec![link];
         free_member_records(table, |probe, patience| {
             links.retain_mut(|link| link.call(probe, patience).is_ok());
@@ -183,7 +188,7 @@ impl Session {
 
     #[inline]
     pub(super) fn table(&self) -> Table<'_> {
-        Table::new(self.words.words(), self.welcome.slots)
+        Table::growing(&self.words, self.welcome.slots)
     }
 
     #[inline]

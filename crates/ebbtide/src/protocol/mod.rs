@@ -14,7 +14,7 @@ pub(crate) use messages::*;
 pub use messages::{NamedObject, Stats};
 
 /// Covers the messages and the table's layout. Any change to either needs a new number.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 pub(crate) const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 pub(crate) const MAX_NAME_BYTES: usize = 1024;

@@ -67,6 +67,14 @@ impl Mapping {
         Self::anywhere(fd, pages, READ_WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE)
     }
 
+    /// Maps the first `bytes` of a shared mapping's file again, which needs no descriptor.
+    pub(super) fn again(&self, bytes: u64) -> io::Result<Self> {
+        // SAFETY: with an old size of zero nothing is unmapped, and the kernel picks a fresh range.
+        let start =
+            unsafe { mm::mremap(self.start.cast(), 0, bytes as usize, mm::MremapFlags::MAYMOVE)? };
+        Ok(Self { start: start.cast(), bytes })
+    }
+
     /// A mapping whose only effect is to keep an open file description alive.
     pub(crate) fn anchor(fd: BorrowedFd<'_>) -> io::Result<Self> {
         Self::anywhere(fd, &(0..page_bytes()), ProtFlags::empty(), MapFlags::SHARED)
@@ -214,22 +222,5 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and whoever took a pointer into it keeps `self` alive.
         let _ = unsafe { mm::munmap(self.start.cast(), self.bytes as usize) };
-    }
-}
-
-/// A file that every process reads and writes as atomic words, and in no other way.
-#[derive(Debug)]
-pub(crate) struct SharedWords(Mapping);
-
-impl SharedWords {
-    pub(crate) fn map(fd: BorrowedFd<'_>, bytes: u64) -> io::Result<Self> {
-        Mapping::shared(fd, bytes, true).map(Self)
-    }
-
-    #[inline]
-    pub(crate) fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned, writable and lives as long as `self`; the file cannot
-        // shrink; and any bits are a valid atomic.
-        unsafe { std::slice::from_raw_parts(self.0.start.cast(), self.0.bytes as usize / 8) }
     }
 }

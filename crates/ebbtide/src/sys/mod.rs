@@ -11,14 +11,16 @@ mod presence;
 pub mod process;
 pub(crate) mod socket;
 mod spill_file;
+mod words;
 
 pub(crate) use bell::Bell;
 pub use copy::copy_into_object;
 pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
 pub(crate) use huge_pages::{HUGE_PAGE_BYTES, huge_pages_may_work};
-pub(crate) use mapping::{Mapping, SharedWords, page_bytes};
+pub(crate) use mapping::{Mapping, page_bytes};
 pub(crate) use presence::{Presence, is_present};
 pub(crate) use spill_file::SpillFile;
+pub(crate) use words::{GrowingWords, SharedWords};
 
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];

@@ -47,7 +47,7 @@ impl<'a> Slot<'a> {
     fn bank_word(self, bank: usize) -> &'a Word {
         match bank {
             0 => self.first_bank(),
-            _ => &self.table.words[self.table.plane_start(bank) + self.index as usize],
+            _ => &self.table.words[self.table.plane_position(bank, self.index)],
         }
     }
 

@@ -25,10 +25,15 @@ pub use slot::ObjectId;
 pub(crate) use slot::{MAX_GENERATION, Phase, Slot, State};
 pub(crate) use word::{Shared, Word};
 
+use crate::sys::GrowingWords;
+
 const RECORD_WORDS: usize = 8;
 /// Slots in a group, which has one dirty bit and fills one small page.
 pub(crate) const GROUP_SLOTS: u32 = if cfg!(loom) { 4 } else { 64 };
 pub(crate) const MAX_SLOTS: u32 = 1 << 22;
+/// Slots whose records and planes lie together, so that a member can map just those in use.
+const SEGMENT_SLOTS: u32 = 8192;
+const WORDS_PER_SLOT: usize = RECORD_WORDS + BANKS - 1;
 /// Members whose holds on a slot share a word.
 const BANK_MEMBERS: usize = if cfg!(loom) { 2 } else { 16 };
 const BANKS: usize = if cfg!(loom) { 2 } else { 64 };
@@ -44,43 +49,69 @@ const SLOTS_START: usize = if cfg!(loom) { DIRTY_START + 1 } else { 16 * 1024 };
 const _: () =
     assert!(cfg!(loom) || DIRTY_START + (MAX_SLOTS / GROUP_SLOTS / 64) as usize <= SLOTS_START);
 
-/// In order: a header, member records, dirty bits, slot records, and for each bank but the
-/// first a plane of hold words. Reading a hole backs it, so only words in use are ever read.
+/// In order: a header, member records, dirty bits, and segments. A segment is its slots' records,
+/// and for each bank but the first a plane of hold words. Reading a hole backs it, so only words
+/// in use are ever read.
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a> {
     words: &'a [Word],
     slots: u32,
+    /// Where to get the segments that `words` lacks.
+    rest: Option<&'a GrowingWords>,
 }
 
 impl<'a> Table<'a> {
+    /// Of a whole table, or of the segments that have its first `slots`.
     pub(crate) const fn word_count(slots: u32) -> usize {
-        SLOTS_START + slots as usize * (RECORD_WORDS + BANKS - 1)
+        let slots =
+            if slots <= SEGMENT_SLOTS { slots } else { slots.next_multiple_of(SEGMENT_SLOTS) };
+        SLOTS_START + slots as usize * WORDS_PER_SLOT
+    }
+
+    /// What a member maps at first.
+    pub(crate) fn first_word_count(slots: u32) -> usize {
+        Self::word_count(slots.min(SEGMENT_SLOTS))
     }
 
     /// `words` has at least [`Self::word_count`] entries.
     #[inline]
     pub(crate) fn new(words: &'a [Word], slots: u32) -> Self {
-        Self { words, slots }
+        Self { words, slots, rest: None }
+    }
+
+    /// `words` starts with at least [`Self::first_word_count`] entries.
+    #[inline]
+    pub(crate) fn growing(words: &'a GrowingWords, slots: u32) -> Self {
+        Self { words: words.mapped(), slots, rest: Some(words) }
     }
 
     pub(crate) fn slot_count(self) -> u32 {
         self.slots
     }
 
-    /// `None` for an index that came from outside and is out of range.
+    /// `None` for an index that came from outside and is out of range, or that cannot be mapped.
     #[inline]
-    pub(crate) fn slot(self, index: u32) -> Option<Slot<'a>> {
+    pub(crate) fn slot(mut self, index: u32) -> Option<Slot<'a>> {
         if index >= self.slots {
             return None;
         }
-        let record =
-            self.words.get(SLOTS_START + index as usize * RECORD_WORDS..)?.first_chunk()?;
-        Some(Slot::new(self, index, record))
+        let segment_end = segment_start(index) + self.plane_words() * WORDS_PER_SLOT;
+        if segment_end > self.words.len() {
+            self.words = self.rest?.map_at_least(segment_end)?;
+        }
+        Some(Slot::new(self, index, self.words.get(record_start(index)..)?.first_chunk()?))
     }
 
     #[inline]
-    fn plane_start(self, bank: usize) -> usize {
-        SLOTS_START + self.slots as usize * (RECORD_WORDS + bank - 1)
+    fn plane_words(self) -> usize {
+        self.slots.min(SEGMENT_SLOTS) as usize
+    }
+
+    /// Where a slot's hold word is, for any bank but the first.
+    #[inline]
+    fn plane_position(self, bank: usize, index: u32) -> usize {
+        let plane_start = segment_start(index) + self.plane_words() * (RECORD_WORDS + bank - 1);
+        plane_start + (index % SEGMENT_SLOTS) as usize
     }
 
     #[inline]
@@ -110,14 +141,27 @@ impl<'a> Table<'a> {
 
     /// The bytes of the table's file that serve only `slots`.
     pub(crate) fn byte_ranges(self, slots: Range<u32>) -> impl Iterator<Item = Range<u64>> {
-        let span = move |start: usize, width: usize| {
-            let at = |slot: u32| (start + slot as usize * width) as u64 * 8;
-            at(slots.start)..at(slots.end)
-        };
-        let records = span(SLOTS_START, RECORD_WORDS);
         let banks = 1..self.member_reach().div_ceil(BANK_MEMBERS);
-        std::iter::once(records).chain(banks.map(move |bank| span(self.plane_start(bank), 1)))
+        let segments = slots.start / SEGMENT_SLOTS..slots.end.div_ceil(SEGMENT_SLOTS);
+        segments.flat_map(move |segment| {
+            let first = slots.start.max(segment * SEGMENT_SLOTS);
+            let count = (slots.end.min((segment + 1) * SEGMENT_SLOTS) - first) as usize;
+            let bytes = |start: usize, words: usize| start as u64 * 8..(start + words) as u64 * 8;
+            let plane = move |bank| bytes(self.plane_position(bank, first), count);
+            std::iter::once(bytes(record_start(first), count * RECORD_WORDS))
+                .chain(banks.clone().map(plane))
+        })
     }
+}
+
+#[inline]
+fn segment_start(index: u32) -> usize {
+    SLOTS_START + (index - index % SEGMENT_SLOTS) as usize * WORDS_PER_SLOT
+}
+
+#[inline]
+fn record_start(index: u32) -> usize {
+    segment_start(index) + (index % SEGMENT_SLOTS) as usize * RECORD_WORDS
 }
 
 #[inline]
