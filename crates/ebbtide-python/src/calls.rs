@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use ebbtide::Error;
-use ebbtide::internal::Patience;
+use ebbtide::internal::Deadline;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::panic::PanicException;
 use pyo3::prelude::*;
@@ -118,11 +118,11 @@ pub(crate) fn handle_signals(py: Python<'_>) -> PyResult<()> {
     ))
 }
 
-/// Runs `work` without the GIL, letting signal handlers run whenever it checks its patience.
+/// Runs `work` without the GIL, letting signal handlers run whenever it checks its deadline.
 pub(crate) fn blocking<T: Send>(
     py: Python<'_>,
     timeout: Option<Duration>,
-    work: impl Send + FnOnce(Patience<'_>) -> ebbtide::Result<T>,
+    work: impl Send + FnOnce(Deadline<'_>) -> ebbtide::Result<T>,
 ) -> PyResult<T> {
     py.detach(|| {
         let raised = Cell::new(None);
@@ -130,7 +130,7 @@ pub(crate) fn blocking<T: Send>(
             let handled = Python::try_attach(handle_signals).unwrap_or(Ok(()));
             handled.map_err(|error| raised.set(Some(error))).is_err()
         };
-        let result = work(Patience::new(timeout, &interrupted));
+        let result = work(Deadline::new(timeout, &interrupted));
         raised.take().map_or_else(|| result.or_raise(), Err)
     })
 }

@@ -46,16 +46,16 @@ impl Channel {
     fn has_room_within(&self, py: Python<'_>, budget: Budget) -> PyResult<bool> {
         self.0.session().check_keeper().or_raise()?;
         Ok(self.0.has_room().or_raise()?
-            || blocking(py, budget.for_queue(), |patience| self.0.wait_for_room(patience))?)
+            || blocking(py, budget.for_queue(), |deadline| self.0.wait_for_room(deadline))?)
     }
 
     fn send(&self, py: Python<'_>, draft: RawDraft, budget: Budget) -> PyResult<bool> {
         let mut message = match Queue::is_link(&draft) {
-            true => self.0.prepare(draft, internal::Patience::new(None, &|| false)).or_raise()?,
-            false => blocking(py, budget.for_memory(), |patience| self.0.prepare(draft, patience))?,
+            true => self.0.prepare(draft, internal::Deadline::new(None, &|| false)).or_raise()?,
+            false => blocking(py, budget.for_memory(), |deadline| self.0.prepare(draft, deadline))?,
         };
         Ok(self.0.try_send(&mut message).or_raise()?
-            || blocking(py, budget.for_queue(), |patience| self.0.send(&mut message, patience))?)
+            || blocking(py, budget.for_queue(), |deadline| self.0.send(&mut message, deadline))?)
     }
 }
 
@@ -65,7 +65,7 @@ impl Channel {
     fn new(py: Python<'_>, store: &Store, max_len: Option<u64>) -> PyResult<Self> {
         let session = store.session()?;
         let timeout = Budget(None).for_memory();
-        blocking(py, timeout, |patience| Queue::create(&session, max_len, patience)).map(Self)
+        blocking(py, timeout, |deadline| Queue::create(&session, max_len, deadline)).map(Self)
     }
 
     /// The arguments for `redeem`.
@@ -131,7 +131,7 @@ impl Channel {
     ) -> PyResult<Option<(Bound<'py, PyAny>, bool)>> {
         let message = match self.0.try_receive().or_raise()? {
             None => {
-                blocking(py, duration("timeout", timeout)?, |patience| self.0.receive(patience))?
+                blocking(py, duration("timeout", timeout)?, |deadline| self.0.receive(deadline))?
             }
             message => message,
         };

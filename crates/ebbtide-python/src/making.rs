@@ -29,7 +29,7 @@ pub(crate) fn find_or_make(
             "the factory of {name:?} asks for that same name, and would wait for ever"
         )));
     }
-    match blocking(py, timeout, |patience| session.await_name_or_turn(name, patience))? {
+    match blocking(py, timeout, |deadline| session.await_name_or_turn(name, deadline))? {
         Awaited::Found(object) => Ok(object),
         Awaited::Turn(_turn) => {
             MAKING.with_borrow_mut(|making| making.push(this.clone()));

@@ -23,5 +23,5 @@ fn send(py: Python<'_>, draft: &RawDraft) -> PyResult<()> {
     let caller =
         cached(py, &CALLER, || Ok(py.import("ebbtide._origin")?.getattr("caller")?.unbind()))?;
     let origin: String = caller.bind(py).call0()?.extract()?;
-    blocking(py, NO_WAIT, |patience| draft.set_origin(&origin, patience))
+    blocking(py, NO_WAIT, |deadline| draft.set_origin(&origin, deadline))
 }

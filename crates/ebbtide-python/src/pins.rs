@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use ebbtide::internal::{self, Contents, Object, Patience};
+use ebbtide::internal::{self, Contents, Deadline, Object};
 use pyo3::prelude::*;
 
 use crate::buffer::{Access, Buffer};
@@ -31,8 +31,8 @@ impl Pinnable {
 }
 
 /// A request that was cut short could leave a pin that nobody knows of.
-fn uninterrupted() -> Patience<'static> {
-    Patience::new(None, &|| false)
+fn uninterrupted() -> Deadline<'static> {
+    Deadline::new(None, &|| false)
 }
 
 #[pymethods]

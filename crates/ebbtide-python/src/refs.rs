@@ -58,16 +58,16 @@ pub(crate) fn issue(
     scope: Option<&StoreScope>,
 ) -> PyResult<(Whereabouts, Vec<u8>)> {
     let session = object.session();
-    let ticket = blocking(py, NO_WAIT, |patience| match scope {
-        Some(scope) if Arc::ptr_eq(scope.0.session(), session) => scope.issue(object, patience),
-        _ => session.job_scope(patience)?.issue(object, patience),
+    let ticket = blocking(py, NO_WAIT, |deadline| match scope {
+        Some(scope) if Arc::ptr_eq(scope.0.session(), session) => scope.issue(object, deadline),
+        _ => session.job_scope(deadline)?.issue(object, deadline),
     })?;
     Ok((sessions::lend(session), ticket.to_bytes().into()))
 }
 
 pub(crate) fn redeem(py: Python<'_>, store: &Whereabouts, ticket: &[u8]) -> PyResult<ebbtide::Ref> {
     let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
-    blocking(py, NO_WAIT, |patience| session.redeem(Ticket::from_bytes(ticket)?, patience))
+    blocking(py, NO_WAIT, |deadline| session.redeem(Ticket::from_bytes(ticket)?, deadline))
 }
 
 #[pymethods]

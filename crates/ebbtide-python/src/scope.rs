@@ -19,8 +19,8 @@ pub(crate) struct Scope(pub internal::Scope);
 impl Scope {
     /// A new object's slot has room for the ticket, so this never asks the keeper.
     fn ticket_for(&self, object: &ebbtide::Ref) -> PyResult<Vec<u8>> {
-        let patience = internal::Patience::new(None, &|| false);
-        Ok(self.0.issue(object, patience).or_raise()?.to_bytes().into())
+        let deadline = internal::Deadline::new(None, &|| false);
+        Ok(self.0.issue(object, deadline).or_raise()?.to_bytes().into())
     }
 }
 
@@ -29,7 +29,7 @@ impl Scope {
     #[new]
     fn new(py: Python<'_>, store: &Store) -> PyResult<Self> {
         let session = store.session()?;
-        blocking(py, NO_WAIT, |patience| session.open_scope(patience)).map(Self)
+        blocking(py, NO_WAIT, |deadline| session.open_scope(deadline)).map(Self)
     }
 
     /// The arguments for `redeem`. The ticket is the job's, or the scope could keep itself open.
@@ -102,7 +102,7 @@ fn redeem_message(py: Python<'_>, store: &Whereabouts, ticket: &[u8]) -> PyResul
     let ticket = Ticket::from_bytes(ticket).or_raise()?;
     match session.try_redeem_once(ticket).or_raise()? {
         Some(message) => Ok(message),
-        None => blocking(py, None, |patience| session.redeem_once(ticket, patience)),
+        None => blocking(py, None, |deadline| session.redeem_once(ticket, deadline)),
     }
 }
 

@@ -48,7 +48,7 @@ pub(crate) fn reach(py: Python<'_>, store_id: u64, address: &Address) -> PyResul
         return Ok(session);
     }
     let job = current_job(py)?;
-    let session = blocking(py, NO_WAIT, |patience| Session::open(address, job, patience))?;
+    let session = blocking(py, NO_WAIT, |deadline| Session::open(address, job, deadline))?;
     if session.store_id() != store_id {
         return Err(errors::StoreGone::new_err(format!(
             "the store at {address} has been restarted since"
@@ -85,10 +85,10 @@ pub(crate) fn connect(
     }
     let config = spill_dir.into_iter().map(OsString::from_vec).fold(config, Config::spill_dir);
     let is_new = retain.is_some() || config != Config::default();
-    let session = blocking(py, NO_WAIT, |patience| match socket {
-        Some(socket) => Session::open(&Address::from_bytes(&socket), job, patience),
-        None if is_new => job.start_store(config, &launcher, patience),
-        None => job.connect(&launcher, patience),
+    let session = blocking(py, NO_WAIT, |deadline| match socket {
+        Some(socket) => Session::open(&Address::from_bytes(&socket), job, deadline),
+        None if is_new => job.start_store(config, &launcher, deadline),
+        None => job.connect(&launcher, deadline),
     });
     session.map(Store::new)
 }

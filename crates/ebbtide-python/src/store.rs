@@ -43,8 +43,8 @@ impl<'a> Naming<'a> {
     #[inline]
     pub(crate) fn apply(&self, py: Python<'_>, object: ebbtide::Ref) -> PyResult<Ref> {
         if let Self(Some(name), ttl) = *self {
-            blocking(py, NO_WAIT, |patience| {
-                object.session().set_name(name, &object, ttl, patience)
+            blocking(py, NO_WAIT, |deadline| {
+                object.session().set_name(name, &object, ttl, deadline)
             })?;
         }
         Ok(object.into())
@@ -83,7 +83,7 @@ fn write_pickled(
     let children = refs.iter().map(|child| child.get().held()).collect::<PyResult<Vec<_>>>()?;
     let draft = values::write_parts(py, session, &parts, timeout)?;
     if !children.is_empty() {
-        blocking(py, NO_WAIT, |patience| draft.nest(&children, patience))?;
+        blocking(py, NO_WAIT, |deadline| draft.nest(&children, deadline))?;
     }
     Ok(draft)
 }
@@ -143,16 +143,16 @@ impl Store {
             }
             let timeout =
                 timeout.map(|given| if given == 0.0 { DEFAULT_TIMEOUT_SECONDS } else { given });
-            blocking(py, duration("timeout", timeout)?, |patience| {
-                session.read_within(object, patience)
+            blocking(py, duration("timeout", timeout)?, |deadline| {
+                session.read_within(object, deadline)
             })
         };
         let object = if let Ok(object) = key.cast_exact::<Ref>() {
             read(object.get().held()?)
         } else if let Ok(name) = key.cast::<PyString>() {
             let name = name.to_str()?;
-            let found = blocking(py, duration("timeout", timeout)?, |patience| {
-                session.lookup(name, patience)
+            let found = blocking(py, duration("timeout", timeout)?, |deadline| {
+                session.lookup(name, deadline)
             })?;
             read(&found.ok_or_else(|| missing(&session, name))?)
         } else {
@@ -203,7 +203,7 @@ impl Store {
     fn _read(&self, py: Python<'_>, object: &Ref, start: usize, len: usize) -> PyResult<Buffer> {
         let (session, object) = (self.session()?, object.held()?);
         let timeout = Some(Duration::from_secs_f64(DEFAULT_TIMEOUT_SECONDS));
-        let object = blocking(py, timeout, |patience| session.read_within(object, patience))?;
+        let object = blocking(py, timeout, |deadline| session.read_within(object, deadline))?;
         let all = 0..object.bytes().len();
         let whole = Bound::new(py, Buffer::of_object(object, Access::Shared, all))?;
         Buffer::part(&whole, start..start.saturating_add(len))
@@ -224,14 +224,14 @@ impl Store {
     /// Removes a name, or raises KeyError. Refs and views of its object stay valid.
     fn delete(&self, py: Python<'_>, name: &str) -> PyResult<()> {
         let session = self.session()?;
-        let existed = blocking(py, NO_WAIT, |patience| session.delete(name, patience))?;
+        let existed = blocking(py, NO_WAIT, |deadline| session.delete(name, deadline))?;
         if existed { Ok(()) } else { Err(PyKeyError::new_err(name.to_owned())) }
     }
 
     /// Returns all names, sorted.
     fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         let session = self.session()?;
-        let entries = blocking(py, NO_WAIT, |patience| session.names(patience))?;
+        let entries = blocking(py, NO_WAIT, |deadline| session.names(deadline))?;
         Ok(entries.into_iter().map(|entry| entry.name).collect())
     }
 
@@ -241,13 +241,13 @@ impl Store {
         let Some(name) = name.filter(|name| ebbtide::internal::check_name(name).is_ok()) else {
             return Ok(false);
         };
-        Ok(blocking(py, NO_WAIT, |patience| session.lookup(name, patience))?.is_some())
+        Ok(blocking(py, NO_WAIT, |deadline| session.lookup(name, deadline))?.is_some())
     }
 
     /// Returns where the store's memory is, and its counts, as a dict.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let session = self.session()?;
-        let stats = serde_json::json!(blocking(py, NO_WAIT, |patience| session.stats(patience))?);
+        let stats = serde_json::json!(blocking(py, NO_WAIT, |deadline| session.stats(deadline))?);
         let dict = PyDict::new(py);
         for (key, value) in stats.as_object().into_iter().flatten() {
             match value.as_str() {
@@ -261,7 +261,7 @@ impl Store {
     /// Returns all warm memory to the system now.
     fn trim(&self, py: Python<'_>) -> PyResult<()> {
         let session = self.session()?;
-        blocking(py, NO_WAIT, |patience| session.trim(patience))
+        blocking(py, NO_WAIT, |deadline| session.trim(deadline))
     }
 
     /// Ends this connection. Refs and views stay valid.

@@ -54,7 +54,7 @@ pub(crate) fn reserve(
 ) -> PyResult<RawDraft> {
     let draft = match session.recycle_draft(layout, exposed).or_raise()? {
         Some(draft) => draft,
-        None => blocking(py, timeout, |patience| session.draft(layout, exposed, patience))?,
+        None => blocking(py, timeout, |deadline| session.draft(layout, exposed, deadline))?,
     };
     crate::origin::note(py, &draft)?;
     Ok(draft)

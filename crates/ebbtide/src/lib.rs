@@ -24,6 +24,7 @@ compile_error!("ebbtide runs on 64-bit little-endian Linux only");
 // The model checks shrink the table to a size that the rest of the crate cannot work with.
 #[cfg(not(all(test, loom)))]
 mod client;
+mod deadline;
 mod error;
 #[cfg(not(all(test, loom)))]
 mod format;
@@ -32,7 +33,6 @@ pub mod fuzzing;
 mod guards;
 #[cfg(not(all(test, loom)))]
 mod keeper;
-mod patience;
 #[cfg(not(all(test, loom)))]
 mod protocol;
 mod sys;
@@ -58,11 +58,11 @@ pub mod internal {
         SOCKET_VARIABLE, Scope, Session, Ticket, Writable, observe, observe_inventory,
         observe_stats, report_attachment,
     };
+    pub use crate::deadline::Deadline;
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{
         Node, Plan, Quota, Server, SpillPlan, TenantPlan, become_private_keeper,
     };
-    pub use crate::patience::Patience;
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
     pub use crate::sys::copy_into_object;
     pub use crate::sys::process::{ProcessId, run_detached};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use ebbtide::internal::{Address, Job, Patience, Session, parse_disk_size};
+use ebbtide::internal::{Address, Deadline, Job, Session, parse_disk_size};
 use ebbtide::{Config, Retain, Size, Store};
 
 use crate::failure::Failure;
@@ -57,6 +57,10 @@ impl Target {
 
     pub(crate) fn connect(&self) -> Result<Store, Failure> {
         let job = Job::inherited().map_or_else(|| Job::new(Config::default()), Ok)?;
-        Ok(Store::from_session(Session::open(&self.address()?, job, Patience::of(Duration::ZERO))?))
+        Ok(Store::from_session(Session::open(
+            &self.address()?,
+            job,
+            Deadline::after(Duration::ZERO),
+        )?))
     }
 }

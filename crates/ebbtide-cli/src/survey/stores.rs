@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use ebbtide::Stats;
-use ebbtide::internal::{Address, Inventory, Job, Patience, observe_inventory, observe_stats};
+use ebbtide::internal::{Address, Deadline, Inventory, Job, observe_inventory, observe_stats};
 use ebbtide_census::{Census, Place, Process, Segment, listening_stores};
 
 use crate::failure::Failure;
@@ -119,20 +119,20 @@ impl SeenStore {
     }
 
     pub(crate) fn read_stats(&mut self) {
-        self.stats = promptly(|patience| observe_stats(&self.address, patience));
+        self.stats = promptly(|deadline| observe_stats(&self.address, deadline));
     }
 
     pub(crate) fn read_inventory(&mut self) {
         let ask = || {
-            promptly(|patience| observe_inventory(&self.address, Inventory::MAX_OBJECTS, patience))
+            promptly(|deadline| observe_inventory(&self.address, Inventory::MAX_OBJECTS, deadline))
         };
         self.inventory = self.stats.is_ok().then(ask).and_then(Result::ok).unwrap_or_default();
     }
 }
 
-fn promptly<T>(ask: impl FnOnce(Patience<'_>) -> ebbtide::Result<T>) -> Result<T, String> {
+fn promptly<T>(ask: impl FnOnce(Deadline<'_>) -> ebbtide::Result<T>) -> Result<T, String> {
     let started = Instant::now();
-    ask(Patience::new(None, &|| started.elapsed() > ANSWER_WITHIN)).map_err(|error| match error {
+    ask(Deadline::new(None, &|| started.elapsed() > ANSWER_WITHIN)).map_err(|error| match error {
         ebbtide::Error::Interrupted => "its keeper does not answer. Is it stopped?".into(),
         error => error.to_string(),
     })

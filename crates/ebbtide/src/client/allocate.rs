@@ -10,10 +10,10 @@ use ebbtide_memory::{Gauge, Headroom};
 use super::Session;
 use super::link::unexpected;
 use super::session::Held;
+use crate::deadline::Deadline;
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
 use crate::guards::Guard;
-use crate::patience::Patience;
 use crate::protocol::{Allocation, Grant, Limit, Payer, Reply, Request, Room, Shortage};
 use crate::table::ObjectId;
 use crate::units::{MIB, millis};
@@ -46,10 +46,10 @@ impl Session {
     pub(super) fn request_block(
         self: &Arc<Self>,
         bytes: u64,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Held> {
         loop {
-            if let Some(block) = self.request_block_unless(bytes, patience, None)? {
+            if let Some(block) = self.request_block_unless(bytes, deadline, None)? {
                 return Ok(block);
             }
         }
@@ -59,7 +59,7 @@ impl Session {
     pub(super) fn request_block_unless(
         self: &Arc<Self>,
         bytes: u64,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
         is_in_vain: Option<&dyn Fn(&Shortage) -> bool>,
     ) -> Result<Option<Held>> {
         let count = self.lock().pool.next_batch(bytes);
@@ -70,7 +70,7 @@ impl Session {
                 member: self.lock().member_id()?.index(),
                 block_bytes: bytes,
                 count,
-                wait_ms: if may_wait { millis(patience.slice()) as u16 } else { 0 },
+                wait_ms: if may_wait { millis(deadline.slice()) as u16 } else { 0 },
                 room: Room {
                     arena_backed_bytes: gauged.arena_backed_bytes,
                     free_bytes: if Guard::Admission.is_on() {
@@ -82,9 +82,9 @@ impl Session {
                 huge_pages: sys::huge_pages_may_work(),
                 payer: gauged.payer,
             });
-            match self.call(&request, patience)? {
+            match self.call(&request, deadline)? {
                 Reply::Granted(grant) => {
-                    if let Some(block) = self.accept(&grant, bytes, patience)? {
+                    if let Some(block) = self.accept(&grant, bytes, deadline)? {
                         return Ok(Some(block));
                     }
                 }
@@ -100,16 +100,16 @@ impl Session {
                     // The job's own heaps may shrink, and make room for a modest request.
                     let is_modest = shortage.limit == Limit::Headroom
                         && bytes < gauged.headroom.capacity_bytes / 4;
-                    if patience.is_over() || (shortage.hopeless && !is_modest) {
-                        return Err(self.store_full(bytes, shortage, gauged.headroom, patience));
+                    if deadline.is_over() || (shortage.hopeless && !is_modest) {
+                        return Err(self.store_full(bytes, shortage, gauged.headroom, deadline));
                     }
                     if shortage.hopeless {
-                        std::thread::sleep(patience.slice().min(GAUGE_VALID));
+                        std::thread::sleep(deadline.slice().min(GAUGE_VALID));
                     }
                 }
                 other => return Err(unexpected(&other)),
             }
-            patience.check()?;
+            deadline.check()?;
         }
     }
 
@@ -145,7 +145,7 @@ impl Session {
         self: &Arc<Self>,
         grant: &Grant,
         bytes: u64,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Option<Held>> {
         let mut blocks: Vec<Held> =
             grant.blocks.iter().map_while(|id| self.claim(*id, bytes)).collect();
@@ -155,7 +155,7 @@ impl Session {
             return Ok(None);
         }
         let all = grant.offset..grant.offset.saturating_add(bytes * blocks.len() as u64);
-        self.back(&all, &grant.cold, patience).inspect_err(|_| self.disown(&blocks))?;
+        self.back(&all, &grant.cold, deadline).inspect_err(|_| self.disown(&blocks))?;
         for block in &blocks {
             self.slot(block.id)?.note_backed();
         }
@@ -176,7 +176,7 @@ impl Session {
         blocks.iter().for_each(|block| local.holdings.entry(block.id.slot()).recyclable_bytes = 0);
     }
 
-    fn back(&self, blocks: &Range<u64>, cold: &[Range<u64>], patience: Patience<'_>) -> Result<()> {
+    fn back(&self, blocks: &Range<u64>, cold: &[Range<u64>], deadline: Deadline<'_>) -> Result<()> {
         if !cold
             .iter()
             .chain([blocks])
@@ -199,7 +199,7 @@ impl Session {
                 )?;
                 start = end;
                 if start < pages.end {
-                    patience.check()?;
+                    deadline.check()?;
                 }
             }
         }
@@ -215,7 +215,7 @@ impl Session {
         bytes: u64,
         shortage: Shortage,
         headroom: Headroom,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Error {
         let (capacity, room) = (Size(headroom.capacity_bytes), Size(shortage.room_bytes));
         let exceeded = |limit: String| match shortage.hopeless {
@@ -244,7 +244,7 @@ impl Session {
         if let Some(fault) = shortage.disk {
             let _ = write!(message, " Nothing more can be spilled: {fault}.");
         }
-        if let Ok(Reply::Holders(holders)) = self.call(&Request::Holders, patience) {
+        if let Ok(Reply::Holders(holders)) = self.call(&Request::Holders, deadline) {
             for (position, holder) in holders.iter().enumerate() {
                 let lead = if position == 0 { "\nLargest holders:" } else { "," };
                 let plural = if holder.objects == 1 { "" } else { "s" };

@@ -7,9 +7,9 @@ use super::pool::block_bytes;
 use super::session::Held;
 use super::writable::{Exposure, Role};
 use super::{Ref, Session};
+use crate::deadline::Deadline;
 use crate::format::Layout;
 use crate::guards::Guard;
-use crate::patience::Patience;
 use crate::protocol::{MAX_NESTED_PER_REQUEST, Request};
 use crate::table::ObjectId;
 use crate::{Error, Result, Size, sys};
@@ -44,12 +44,12 @@ impl Session {
         self: &Arc<Self>,
         layout: &Layout<'_>,
         exposed: bool,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<RawDraft> {
         match self.recycle_draft(layout, exposed)? {
             Some(draft) => Ok(draft),
             None => RawDraft::new(
-                self.request_block(block_for(layout, exposed)?, patience)?,
+                self.request_block(block_for(layout, exposed)?, deadline)?,
                 layout,
                 exposed,
             ),
@@ -118,14 +118,14 @@ impl RawDraft {
     }
 
     /// Keeps `children` alive for as long as this object lives.
-    pub fn nest(&self, children: &[&Ref], patience: Patience<'_>) -> Result<()> {
+    pub fn nest(&self, children: &[&Ref], deadline: Deadline<'_>) -> Result<()> {
         children.iter().try_for_each(|child| self.session().check_own(child))?;
         for chunk in
             children.chunks(MAX_NESTED_PER_REQUEST).filter(|_| Guard::NestedRefsHold.is_on())
         {
             let children = chunk.iter().map(|child| child.id()).collect();
             self.session()
-                .call_for_done(&Request::Nest { parent: self.held.id, children }, patience)?;
+                .call_for_done(&Request::Nest { parent: self.held.id, children }, deadline)?;
         }
         Ok(())
     }

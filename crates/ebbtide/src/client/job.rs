@@ -14,9 +14,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::Session;
+use crate::deadline::Deadline;
 use crate::error::Context;
 use crate::keeper::{Config, ORDERS_VARIABLE, Orders};
-use crate::patience::Patience;
 use crate::protocol::{Address, Request, Secret};
 use crate::sys::process::ProcessId;
 use crate::sys::socket;
@@ -105,7 +105,7 @@ impl Job {
     }
 
     /// Joins the job's own store, which lasts until the root and all members have gone.
-    pub fn connect(&self, launcher: &Launcher, patience: Patience<'_>) -> Result<Arc<Session>> {
+    pub fn connect(&self, launcher: &Launcher, deadline: Deadline<'_>) -> Result<Arc<Session>> {
         // On another machine the root is out of sight, and this process stands in for it.
         let root =
             if self.root.is_visible() { self.root.or_its_heir() } else { ProcessId::current() };
@@ -113,7 +113,7 @@ impl Job {
         job.start_and_join(
             Orders { secret: self.secret, root: Some(root), config: self.config.clone() },
             launcher,
-            patience,
+            deadline,
         )
     }
 
@@ -122,13 +122,13 @@ impl Job {
         &self,
         config: Config,
         launcher: &Launcher,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Arc<Session>> {
         config.check()?;
         self.start_and_join(
             Orders { secret: Secret::random()?, root: None, config },
             launcher,
-            patience,
+            deadline,
         )
     }
 
@@ -136,7 +136,7 @@ impl Job {
         &self,
         orders: Orders,
         launcher: &Launcher,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Arc<Session>> {
         let address = Address::Private(orders.secret);
         let mut tries = 0;
@@ -153,7 +153,7 @@ impl Job {
                     Err(errno) => return Err(errno).context("create the store's socket"),
                 };
             tries += 1;
-            match Session::open(&address, self.clone(), patience) {
+            match Session::open(&address, self.clone(), deadline) {
                 Err(Error::StoreGone(_)) if tries < START_TRIES => {
                     std::thread::sleep(std::time::Duration::from_millis(10 << tries));
                 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use crate::deadline::{Deadline, SLICE};
 use crate::error::Context;
-use crate::patience::{Patience, SLICE};
 use crate::protocol::{Address, GREETING, Inbox, Reply, Request, Side, Welcome, encode};
 use crate::sys::{self, CheckedFd, socket};
 use crate::{Error, Result};
@@ -61,10 +61,10 @@ pub(super) fn no_store_at(address: &Address, why: impl std::fmt::Display) -> Err
 }
 
 impl Link {
-    pub(super) fn dial(address: &Address, patience: Patience<'_>) -> Result<Dialled> {
+    pub(super) fn dial(address: &Address, deadline: Deadline<'_>) -> Result<Dialled> {
         for attempt in 0..DIAL_TRIES {
             match address.connect() {
-                Ok(socket) => match Self::shake_hands(socket, address, patience) {
+                Ok(socket) => match Self::shake_hands(socket, address, deadline) {
                     Ok(dialled) => return Ok(dialled),
                     Err(Failure::Other(error)) => return Err(error),
                     Err(Failure::HungUp) => {}
@@ -79,7 +79,7 @@ impl Link {
                 }
                 Err(errno) => return Err(no_store_at(address, errno)),
             }
-            patience.check()?;
+            deadline.check()?;
             std::thread::sleep(DIAL_PAUSE * attempt.min(1));
         }
         Err(no_store_at(address, "it keeps hanging up"))
@@ -88,7 +88,7 @@ impl Link {
     fn shake_hands(
         socket: OwnedFd,
         address: &Address,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Dialled, Failure> {
         let socket = CheckedFd::new(socket).context("keep a socket")?;
         let secret = if let Address::Private(secret) = address { Some(*secret) } else { None };
@@ -107,7 +107,7 @@ impl Link {
         let mut link = Self { socket, inbox: Inbox::default() };
         let ours = sys::random().context("get random bytes")?;
         let hello = [&GREETING[..], &encode(&Request::Hello { challenge: ours })?].concat();
-        let (proof, theirs) = match link.exchange(&hello, None, patience)? {
+        let (proof, theirs) = match link.exchange(&hello, None, deadline)? {
             Reply::Challenge { proof, challenge } => (proof, challenge),
             other => return Err(unexpected(&other).into()),
         };
@@ -120,7 +120,7 @@ impl Link {
             proof: secret.map(|secret| secret.prove(Side::Member, &theirs)),
         })?;
         let mut fds = Vec::new();
-        let welcome = match link.exchange(&join, Some(&mut fds), patience)? {
+        let welcome = match link.exchange(&join, Some(&mut fds), deadline)? {
             Reply::Welcome(welcome) => welcome,
             other => return Err(unexpected(&other).into()),
         };
@@ -136,16 +136,16 @@ impl Link {
     pub(super) fn call(
         &mut self,
         request: &Request,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Reply, Failure> {
-        self.exchange(&encode(request)?, None, patience)
+        self.exchange(&encode(request)?, None, deadline)
     }
 
     fn exchange(
         &mut self,
         message: &[u8],
         mut fds: Option<&mut Vec<OwnedFd>>,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Reply, Failure> {
         let socket = self.socket.get().map_err(|_| Failure::HungUp)?;
         // If this fails, the keeper's reason may still be there to read.
@@ -169,7 +169,7 @@ impl Link {
                 Err(Errno::INTR) => {}
                 Err(errno) => Err(errno).context("wait for the store")?,
             }
-            patience.check()?;
+            deadline.check()?;
             if silent_slices == SLICES_UNTIL_UNRESPONSIVE {
                 let silence = (SLICE * silent_slices).as_secs();
                 let why =

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use super::writable::{Exposure, Role, WritableCount};
 use super::{Object, Ref, Session};
+use crate::deadline::Deadline;
 use crate::format::{Contents, Layout};
-use crate::patience::Patience;
 use crate::table::Hold;
 
 /// Room for any header, and far from where in a page the heap's large blocks start.
@@ -39,8 +39,9 @@ impl Session {
     /// Writable memory, valid until [`Self::take_back`]. `None` if there is none to be had now.
     pub fn lend(self: &Arc<Self>, len: usize) -> Option<*mut u8> {
         let count = WritableCount::take()?;
-        let mut draft =
-            self.draft(&layout(Contents::Lent, len), false, Patience::of(Duration::ZERO)).ok()?;
+        let mut draft = self
+            .draft(&layout(Contents::Lent, len), false, Deadline::after(Duration::ZERO))
+            .ok()?;
         let (data, object) = (draft.data_ptr().cast::<u8>(), self.read(&draft.seal().ok()?).ok()?);
         let exposure = Exposure::new(&object.held, &object.extent, Role::Owned)?;
         let loan = Loan { _exposure: exposure, object, was_sent: false, _count: count };

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::Session;
 use super::session::Held;
+use crate::deadline::{Deadline, ROOM_TIMEOUT};
 use crate::format::{Array, Contents, Layout};
 use crate::guards::Guard;
-use crate::patience::{Patience, ROOM_TIMEOUT};
 use crate::protocol::BLOCK_ALIGNMENT;
 use crate::table::{Hold, ObjectId};
 use crate::{Error, Result};
@@ -67,7 +67,7 @@ pub struct Object {
 impl Session {
     #[inline]
     pub fn read(self: &Arc<Self>, object: &Ref) -> Result<Object> {
-        Object::fetch(self.view(object)?, || Patience::of(ROOM_TIMEOUT))
+        Object::fetch(self.view(object)?, || Deadline::after(ROOM_TIMEOUT))
     }
 
     /// Never blocks, so it leaves a spilled object to [`Self::read_within`].
@@ -76,10 +76,10 @@ impl Session {
         Object::if_in_memory(self.view(object)?)
     }
 
-    /// `patience` is for room, should the object have to come back from disk.
-    pub fn read_within(self: &Arc<Self>, object: &Ref, patience: Patience<'_>) -> Result<Object> {
+    /// `deadline` is for room, should the object have to come back from disk.
+    pub fn read_within(self: &Arc<Self>, object: &Ref, deadline: Deadline<'_>) -> Result<Object> {
         let early = Guard::ExtentUnderView.is_off().then(|| object.0.extent()).transpose()?;
-        let read = Object::fetch(self.view(object)?, || patience)?;
+        let read = Object::fetch(self.view(object)?, || deadline)?;
         Ok(match early {
             Some(extent) if read.copy.is_none() => Object { extent, ..read },
             _ => read,

@@ -12,9 +12,9 @@ use super::link::unexpected;
 use super::session::Local;
 use super::severance::sever;
 use super::{Object, Session};
+use crate::deadline::Deadline;
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
-use crate::patience::Patience;
 use crate::protocol::{Pinner, Reply, Request};
 use crate::sys::Mapping;
 use crate::{Error, Result};
@@ -70,7 +70,7 @@ impl Object {
 
 impl Pin {
     /// Pins the object's block. `None` if the keeper declines, or in a fork of a pinning process.
-    pub fn new(object: &Object, is_writable: bool, patience: Patience<'_>) -> Result<Option<Self>> {
+    pub fn new(object: &Object, is_writable: bool, deadline: Deadline<'_>) -> Result<Option<Self>> {
         let (session, slot) = (object.session(), object.held.id.slot());
         if object.block_key().is_none() || session.lock().pinning.is_inherited {
             return Ok(None);
@@ -78,7 +78,7 @@ impl Pin {
         let pinner = Pinner { member: session.lock().member_id()?.index(), is_writable };
         let arena_start = session.map_for_pins(is_writable)?;
         let block =
-            match session.call(&Request::Pin { object: object.held.id, pinner }, patience)? {
+            match session.call(&Request::Pin { object: object.held.id, pinner }, deadline)? {
                 Reply::Pinned(Some(block)) => block,
                 Reply::Pinned(None) => return Ok(None),
                 other => return Err(unexpected(&other)),
@@ -113,7 +113,7 @@ impl Pin {
     }
 
     /// Call this once the pages are unregistered.
-    pub fn release(&self, patience: Patience<'_>) -> Result<()> {
+    pub fn release(&self, deadline: Deadline<'_>) -> Result<()> {
         let mut local = self.session.lock();
         if local.member_id()?.index() != self.pinner.member {
             return Ok(());
@@ -123,7 +123,7 @@ impl Pin {
         }
         drop(local);
         let request = Request::Unpin { slot: self.slot, pinner: self.pinner };
-        self.session.call_for_done(&request, patience).map(drop)
+        self.session.call_for_done(&request, deadline).map(drop)
     }
 }
 

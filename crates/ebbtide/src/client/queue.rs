@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::restore::is_passing;
 use super::session::Held;
 use super::{Object, RawDraft, Ref, Scope, Session, Store, Ticket, View};
+use crate::deadline::Deadline;
 use crate::format::{Contents, Layout, PAGED_FROM_BYTES};
-use crate::patience::Patience;
 use crate::sys::futex;
 use crate::table::{Damaged, Hold, ObjectId, QUEUE_WORDS, Shared, SharedQueue, Word};
 use crate::{Error, Result};
@@ -61,24 +61,24 @@ impl From<Damaged> for Error {
 impl Queue {
     /// A queue for at most `max_len` waiting messages, or for as many as the store can hold.
     pub fn new(store: &Store, max_len: Option<u64>) -> Result<Self> {
-        Self::create(store.session(), max_len, store.patience())
+        Self::create(store.session(), max_len, store.deadline())
     }
 
     /// Returns `false` if the queue is still full after `timeout`.
     pub fn put(&self, bytes: &[u8], timeout: Duration) -> Result<bool> {
-        let patience = Patience::of(timeout);
-        if !self.wait_for_room(patience)? {
+        let deadline = Deadline::after(timeout);
+        if !self.wait_for_room(deadline)? {
             return Ok(false);
         }
         let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
-        let mut draft = self.session().draft(&layout, false, patience)?;
+        let mut draft = self.session().draft(&layout, false, deadline)?;
         crate::sys::copy_into_object(draft.data_mut(), bytes, bytes.len());
-        self.send(&mut self.prepare(draft, patience)?, patience)
+        self.send(&mut self.prepare(draft, deadline)?, deadline)
     }
 
     /// Returns `None` if the queue is still empty after `timeout`.
     pub fn get(&self, timeout: Duration) -> Result<Option<View>> {
-        self.receive(Patience::of(timeout))?.map(View::new).transpose()
+        self.receive(Deadline::after(timeout))?.map(View::new).transpose()
     }
 
     pub fn len(&self) -> Result<u64> {
@@ -95,14 +95,14 @@ impl Queue {
     pub fn create(
         session: &Arc<Session>,
         max_len: Option<u64>,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Self> {
         let plumbing =
-            |bytes| session.draft(&Layout::new(Contents::Bytes, bytes), false, patience)?.seal();
+            |bytes| session.draft(&Layout::new(Contents::Bytes, bytes), false, deadline)?.seal();
         let queue =
-            Self::assemble(session.open_scope(patience)?, plumbing(QUEUE_WORDS * 8)?, max_len)?;
+            Self::assemble(session.open_scope(deadline)?, plumbing(QUEUE_WORDS * 8)?, max_len)?;
         let first = plumbing(0)?;
-        queue.scope.issue(&first, patience)?;
+        queue.scope.issue(&first, deadline)?;
         queue.shared().initialise(first.id())?;
         session.slot(first.id())?.set_len(0);
         session.slot(queue.words.id())?.set_len(0);
@@ -145,9 +145,9 @@ impl Queue {
     }
 
     /// Senders wait before they copy, so that a full queue bounds memory too.
-    pub fn wait_for_room(&self, patience: Patience<'_>) -> Result<bool> {
+    pub fn wait_for_room(&self, deadline: Deadline<'_>) -> Result<bool> {
         let room =
-            self.wait(self.shared().departures(), patience, || Ok(self.has_room()?.then_some(())));
+            self.wait(self.shared().departures(), deadline, || Ok(self.has_room()?.then_some(())));
         Ok(room?.is_some())
     }
 
@@ -160,21 +160,21 @@ impl Queue {
 
     /// Never blocks if the draft [`Self::is_link`].
     #[inline]
-    pub fn prepare(&self, mut draft: RawDraft, patience: Patience<'_>) -> Result<Message> {
+    pub fn prepare(&self, mut draft: RawDraft, deadline: Deadline<'_>) -> Result<Message> {
         let lineage = self.session().lock().lineage;
         let mut message = Message { link: draft.seal()?, tickets: Vec::with_capacity(2), lineage };
         if !Self::is_link(&draft) {
             let mut forward = self.session().draft(
                 &Layout::new(Contents::Forward, Ticket::BYTES),
                 false,
-                patience,
+                deadline,
             )?;
-            let ticket = self.scope.issue(&message.link, patience)?;
+            let ticket = self.scope.issue(&message.link, deadline)?;
             message.tickets.push(ticket);
             forward.data_mut().copy_from_slice(&ticket.to_bytes());
             message.link = forward.seal()?;
         }
-        message.tickets.push(self.scope.issue(&message.link, patience)?);
+        message.tickets.push(self.scope.issue(&message.link, deadline)?);
         Ok(message)
     }
 
@@ -188,8 +188,8 @@ impl Queue {
         Ok(is_sent)
     }
 
-    pub fn send(&self, message: &mut Message, patience: Patience<'_>) -> Result<bool> {
-        let sent = self.wait(self.shared().departures(), patience, || {
+    pub fn send(&self, message: &mut Message, deadline: Deadline<'_>) -> Result<bool> {
+        let sent = self.wait(self.shared().departures(), deadline, || {
             Ok(self.try_send(message)?.then_some(()))
         });
         Ok(sent?.is_some())
@@ -202,15 +202,15 @@ impl Queue {
         self.pop(None, &Cell::new(None))
     }
 
-    pub fn receive(&self, patience: Patience<'_>) -> Result<Option<Object>> {
-        self.wait(self.shared().arrivals(), patience, || {
+    pub fn receive(&self, deadline: Deadline<'_>) -> Result<Option<Object>> {
+        self.wait(self.shared().arrivals(), deadline, || {
             let (mut fetched, spilled) = (None, Cell::new(None));
             loop {
                 // Given away, or a message that another receiver won would stay in view here.
                 let message = self.pop(fetched, &spilled)?;
                 let Some(held) = spilled.take() else { return Ok(message) };
                 // While it is still in the queue, so that a failure loses nothing.
-                fetched = match (held.id, Object::fetch_message(held, patience)) {
+                fetched = match (held.id, Object::fetch_message(held, deadline)) {
                     (_, Err(error)) if is_passing(&error) => return Err(error),
                     outcome => Some(outcome),
                 };
@@ -269,7 +269,7 @@ impl Queue {
         match head {
             Head::Link(link) => Ok(link),
             Head::Forwarded { ticket, held, .. } => {
-                session.accept_once(ticket, open(held), Patience::of(Duration::ZERO))
+                session.accept_once(ticket, open(held), Deadline::after(Duration::ZERO))
             }
             Head::Fetched(link) => open(link),
         }
@@ -280,10 +280,10 @@ impl Queue {
     fn wait<T>(
         &self,
         signal: &Word,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        for _ in 0..if patience.is_over() { 1 } else { SPINS } {
+        for _ in 0..if deadline.is_over() { 1 } else { SPINS } {
             if let Some(done) = attempt()? {
                 return Ok(Some(done));
             }
@@ -291,15 +291,15 @@ impl Queue {
         }
         loop {
             self.session().check_keeper()?;
-            if patience.is_over() {
+            if deadline.is_over() {
                 return Ok(None);
             }
             let expected = signal.set_bits(SLEEPERS) | SLEEPERS;
             if let Some(done) = attempt()? {
                 return Ok(Some(done));
             }
-            futex::wait(signal, expected, patience.slice());
-            patience.check()?;
+            futex::wait(signal, expected, deadline.slice());
+            deadline.check()?;
             if let Some(done) = attempt()? {
                 return Ok(Some(done));
             }
@@ -322,7 +322,7 @@ impl Drop for Message {
             return;
         }
         for ticket in self.tickets.drain(..) {
-            let _ = self.link.session().redeem(ticket, Patience::of(Duration::ZERO));
+            let _ = self.link.session().redeem(ticket, Deadline::after(Duration::ZERO));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::link::{Dialled, Failure, Files, Link, unexpected};
 use super::{Ref, Session};
-use crate::patience::Patience;
+use crate::deadline::Deadline;
 use crate::protocol::{Address, Inventory, NamedObject, Reply, Request, Stats, check_name};
 use crate::table::{Hold, Table};
 use crate::units::millis;
@@ -18,12 +18,12 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A store's statistics, without joining it.
 pub fn observe(address: &Address) -> Result<Stats> {
-    observe_stats(address, Patience::of(Duration::ZERO))
+    observe_stats(address, Deadline::after(Duration::ZERO))
 }
 
 /// The same, for a caller that will not wait long for a keeper that is stopped.
-pub fn observe_stats(address: &Address, patience: Patience<'_>) -> Result<Stats> {
-    match call_once(&mut Link::dial(address, patience)?.link, &Request::Stats, patience)? {
+pub fn observe_stats(address: &Address, deadline: Deadline<'_>) -> Result<Stats> {
+    match call_once(&mut Link::dial(address, deadline)?.link, &Request::Stats, deadline)? {
         Reply::Stats(stats) => Ok(stats),
         other => Err(unexpected(&other)),
     }
@@ -33,14 +33,14 @@ pub fn observe_stats(address: &Address, patience: Patience<'_>) -> Result<Stats>
 pub fn observe_inventory(
     address: &Address,
     largest: usize,
-    patience: Patience<'_>,
+    deadline: Deadline<'_>,
 ) -> Result<Inventory> {
-    let mut link = Link::dial(address, patience)?.link;
-    inventory(largest, |request| call_once(&mut link, request, patience))
+    let mut link = Link::dial(address, deadline)?.link;
+    inventory(largest, |request| call_once(&mut link, request, deadline))
 }
 
-fn call_once(link: &mut Link, request: &Request, patience: Patience<'_>) -> Result<Reply> {
-    link.call(request, patience).map_err(|failure| match failure {
+fn call_once(link: &mut Link, request: &Request, deadline: Deadline<'_>) -> Result<Reply> {
+    link.call(request, deadline).map_err(|failure| match failure {
         Failure::HungUp => Error::keeper_died(),
         Failure::Other(error) => error,
     })
@@ -58,23 +58,23 @@ fn inventory(largest: usize, mut call: impl FnMut(&Request) -> Result<Reply>) ->
 
 /// Has the keeper free the records of the dead, if `table` has none left. It may be stopped, and
 /// a `fork` may be waiting, so this soon gives up.
-pub(super) fn free_member_records(table: Table<'_>, call: impl FnOnce(&Request, Patience<'_>)) {
+pub(super) fn free_member_records(table: Table<'_>, call: impl FnOnce(&Request, Deadline<'_>)) {
     if table.free_members().next().is_none() {
         let started = Instant::now();
-        call(&Request::Probe, Patience::new(None, &|| started.elapsed() > PROBE_TIMEOUT));
+        call(&Request::Probe, Deadline::new(None, &|| started.elapsed() > PROBE_TIMEOUT));
     }
 }
 
 impl Session {
-    pub(super) fn call(&self, request: &Request, patience: Patience<'_>) -> Result<Reply> {
+    pub(super) fn call(&self, request: &Request, deadline: Deadline<'_>) -> Result<Reply> {
         for _ in 0..CALL_TRIES {
             self.check_keeper()?;
             let idle = self.lock().links.pop();
             let mut link = match idle {
                 Some(link) => link,
-                None => self.redial(patience)?.link,
+                None => self.redial(deadline)?.link,
             };
-            match link.call(request, patience) {
+            match link.call(request, deadline) {
                 Ok(reply) => {
                     let mut local = self.lock();
                     if local.links.len() < MAX_IDLE_LINKS {
@@ -89,15 +89,15 @@ impl Session {
         Err(Error::StoreGone(format!("the store at {} keeps hanging up", self.address)))
     }
 
-    pub(super) fn call_for_done(&self, request: &Request, patience: Patience<'_>) -> Result<bool> {
-        match self.call(request, patience)? {
+    pub(super) fn call_for_done(&self, request: &Request, deadline: Deadline<'_>) -> Result<bool> {
+        match self.call(request, deadline)? {
             Reply::Done(done) => Ok(done),
             other => Err(unexpected(&other)),
         }
     }
 
-    fn redial(&self, patience: Patience<'_>) -> Result<Dialled> {
-        let dialled = Link::dial(&self.address, patience)?;
+    fn redial(&self, deadline: Deadline<'_>) -> Result<Dialled> {
+        let dialled = Link::dial(&self.address, deadline)?;
         if dialled.welcome == self.welcome { Ok(dialled) } else { Err(Error::keeper_died()) }
     }
 
@@ -109,7 +109,7 @@ impl Session {
         }
         // The new descriptors may get the old numbers, which the old owners would then close.
         let fresh =
-            self.redial(Patience::of(Duration::ZERO))?.files.ok_or_else(Error::keeper_died)?;
+            self.redial(Deadline::after(Duration::ZERO))?.files.ok_or_else(Error::keeper_died)?;
         let fresh = Arc::new(fresh);
         self.lock().files = fresh.clone();
         std::mem::forget(files);
@@ -121,70 +121,70 @@ impl Session {
         name: &str,
         object: &Ref,
         ttl: Option<Duration>,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<()> {
         check_name(name)?;
         self.check_own(object)?;
         let request =
             Request::SetName { name: name.into(), object: object.id(), ttl_ms: ttl.map(millis) };
-        self.call_for_done(&request, patience).map(drop)
+        self.call_for_done(&request, deadline).map(drop)
     }
 
-    pub fn lookup(self: &Arc<Self>, name: &str, patience: Patience<'_>) -> Result<Option<Ref>> {
+    pub fn lookup(self: &Arc<Self>, name: &str, deadline: Deadline<'_>) -> Result<Option<Ref>> {
         check_name(name)?;
         loop {
-            let wait_ms = patience.slice().as_micros().div_ceil(1000) as u16;
-            match self.call(&Request::Lookup { name: name.into(), wait_ms }, patience)? {
+            let wait_ms = deadline.slice().as_micros().div_ceil(1000) as u16;
+            match self.call(&Request::Lookup { name: name.into(), wait_ms }, deadline)? {
                 Reply::Object(Some(id)) => match self.take(id, Hold::Ref) {
                     // Replaced since the keeper answered.
                     Err(Error::ObjectGone(_)) => {}
                     held => return held.map(|held| Some(Ref(held))),
                 },
-                Reply::Object(None) if patience.is_over() => return Ok(None),
+                Reply::Object(None) if deadline.is_over() => return Ok(None),
                 Reply::Object(None) => {}
                 other => return Err(unexpected(&other)),
             }
-            patience.check()?;
+            deadline.check()?;
         }
     }
 
-    pub fn delete(&self, name: &str, patience: Patience<'_>) -> Result<bool> {
+    pub fn delete(&self, name: &str, deadline: Deadline<'_>) -> Result<bool> {
         check_name(name)?;
-        self.call_for_done(&Request::Delete { name: name.into() }, patience)
+        self.call_for_done(&Request::Delete { name: name.into() }, deadline)
     }
 
-    pub fn names(&self, patience: Patience<'_>) -> Result<Vec<NamedObject>> {
+    pub fn names(&self, deadline: Deadline<'_>) -> Result<Vec<NamedObject>> {
         let mut names = Vec::<NamedObject>::new();
         loop {
             let after = names.last().map_or_else(String::new, |last| last.name.clone());
-            match self.call(&Request::List { after }, patience)? {
+            match self.call(&Request::List { after }, deadline)? {
                 Reply::Names(page) if page.is_empty() => return Ok(names),
                 Reply::Names(page) => names.extend(page),
                 other => return Err(unexpected(&other)),
             }
-            patience.check()?;
+            deadline.check()?;
         }
     }
 
-    pub fn stats(&self, patience: Patience<'_>) -> Result<Stats> {
-        match self.call(&Request::Stats, patience)? {
+    pub fn stats(&self, deadline: Deadline<'_>) -> Result<Stats> {
+        match self.call(&Request::Stats, deadline)? {
             Reply::Stats(stats) => Ok(stats),
             other => Err(unexpected(&other)),
         }
     }
 
     /// The store's members, and its `largest` objects.
-    pub fn inventory(&self, largest: usize, patience: Patience<'_>) -> Result<Inventory> {
-        inventory(largest, |request| self.call(request, patience))
+    pub fn inventory(&self, largest: usize, deadline: Deadline<'_>) -> Result<Inventory> {
+        inventory(largest, |request| self.call(request, deadline))
     }
 
     /// Never call this with the session's lock held.
     pub(super) fn make_room_for_child(&self) {
-        free_member_records(self.table(), |request, patience| _ = self.call(request, patience));
+        free_member_records(self.table(), |request, deadline| _ = self.call(request, deadline));
     }
 
-    pub fn trim(&self, patience: Patience<'_>) -> Result<()> {
-        self.call_for_done(&Request::Trim, patience).map(drop)
+    pub fn trim(&self, deadline: Deadline<'_>) -> Result<()> {
+        self.call_for_done(&Request::Trim, deadline).map(drop)
     }
 
     #[inline]

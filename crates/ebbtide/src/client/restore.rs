@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::link::unexpected;
 use super::session::Held;
 use super::{Object, Session};
+use crate::deadline::Deadline;
 use crate::guards::Guard;
-use crate::patience::Patience;
 use crate::protocol::{
     BLOCK_ALIGNMENT, DiskFault, Limit, Refusal, Reply, Request, Shortage, checksum,
 };
@@ -36,9 +36,9 @@ impl Object {
 
     /// `held` is a view, which keeps the object in memory once it is there.
     #[inline]
-    pub(super) fn fetch<'a>(held: Held, patience: impl FnOnce() -> Patience<'a>) -> Result<Self> {
+    pub(super) fn fetch<'a>(held: Held, deadline: impl FnOnce() -> Deadline<'a>) -> Result<Self> {
         match held.session.is_spilled(held.id) {
-            true => restore(held, patience(), is_lasting),
+            true => restore(held, deadline(), is_lasting),
             false => Self::new(held),
         }
     }
@@ -46,9 +46,9 @@ impl Object {
     /// A message is copied out rather than wait for a full store: what fills that may be the rest
     /// of its queue or its own other parts, and a pipe cannot give it again.
     #[inline]
-    pub(super) fn fetch_message(held: Held, patience: Patience<'_>) -> Result<Self> {
+    pub(super) fn fetch_message(held: Held, deadline: Deadline<'_>) -> Result<Self> {
         match held.session.is_spilled(held.id) {
-            true => restore(held, patience.for_room(), |_| true),
+            true => restore(held, deadline.for_room(), |_| true),
             false => Self::new(held),
         }
     }
@@ -64,30 +64,30 @@ fn is_lasting(shortage: &Shortage) -> bool {
 #[cold]
 fn restore(
     held: Held,
-    patience: Patience<'_>,
+    deadline: Deadline<'_>,
     calls_for_copy: fn(&Shortage) -> bool,
 ) -> Result<Object> {
     let (session, object) = (&held.session, held.id);
     let mut draft: Option<Held> = None;
     while session.is_spilled(object) {
         let request = Request::Restore { object, into: draft.as_ref().map(|draft| draft.id) };
-        match (session.call(&request, patience)?, draft.take()) {
+        match (session.call(&request, deadline)?, draft.take()) {
             (Reply::Done(true), _) if session.is_spilled(object) => {
                 return Err(Error::Protocol("the store's table is damaged".into()));
             }
             (Reply::Done(_), _) => {}
             (Reply::Spilled { bytes, checksum }, None) => {
-                draft = block_for(&held, bytes, patience, calls_for_copy)?;
+                draft = block_for(&held, bytes, deadline, calls_for_copy)?;
                 if draft.is_none()
                     && session.is_spilled(object)
-                    && let Some(copy) = copy_out(&held, bytes, checksum, patience)?
+                    && let Some(copy) = copy_out(&held, bytes, checksum, deadline)?
                 {
                     return Ok(copy);
                 }
             }
             (other, _) => return Err(unexpected(&other)),
         }
-        patience.check()?;
+        deadline.check()?;
     }
     Object::new(held)
 }
@@ -96,7 +96,7 @@ fn restore(
 fn block_for(
     held: &Held,
     bytes: u64,
-    patience: Patience<'_>,
+    deadline: Deadline<'_>,
     calls_for_copy: fn(&Shortage) -> bool,
 ) -> Result<Option<Held>> {
     let session = &held.session;
@@ -106,12 +106,12 @@ fn block_for(
     };
     match session.recycle_block(bytes)? {
         Some(block) => Ok(Some(block)),
-        None => session.request_block_unless(bytes, patience, Some(&is_in_vain)),
+        None => session.request_block_unless(bytes, deadline, Some(&is_in_vain)),
     }
 }
 
 /// Reads an object into this process's own memory. `None` if it has moved meanwhile.
-fn copy_out(held: &Held, bytes: u64, sum: u64, patience: Patience<'_>) -> Result<Option<Object>> {
+fn copy_out(held: &Held, bytes: u64, sum: u64, deadline: Deadline<'_>) -> Result<Option<Object>> {
     let session = &held.session;
     let mut copy = Vec::<u8>::new();
     let room_bytes = bytes.saturating_add(BLOCK_ALIGNMENT);
@@ -127,12 +127,12 @@ fn copy_out(held: &Held, bytes: u64, sum: u64, patience: Patience<'_>) -> Result
     while let at = (copy.len() - start) as u64
         && at < bytes
     {
-        match session.call(&Request::ReadSpilled { object: held.id, at }, patience)? {
+        match session.call(&Request::ReadSpilled { object: held.id, at }, deadline)? {
             Reply::Bytes(piece) if !piece.is_empty() => copy.extend(piece),
             Reply::Done(false) => return Ok(None),
             other => return Err(unexpected(&other)),
         }
-        patience.check()?;
+        deadline.check()?;
     }
     if checksum(&copy[start..], 0) != sum {
         let is_damaged = session.is_spilled(held.id);

@@ -11,9 +11,9 @@ use super::pool::Pool;
 use super::requests::free_member_records;
 use super::writable::Exposures;
 use super::{Job, fork};
+use crate::deadline::Deadline;
 use crate::error::Context;
 use crate::guards::Guard;
-use crate::patience::Patience;
 use crate::protocol::{Address, Welcome};
 use crate::sys::{self, GrowingWords, Mapping, Presence, futex};
 use crate::table::{Hold, MAX_MEMBERS, MAX_SLOTS, MemberId, ObjectId, Shared, Slot, Table};
@@ -98,8 +98,8 @@ impl Local {
 
 impl Session {
     /// Joins the store at `address`, or returns this process's session with it.
-    pub fn open(address: &Address, job: Job, patience: Patience<'_>) -> Result<Arc<Self>> {
-        let dialled = Link::dial(address, patience)?;
+    pub fn open(address: &Address, job: Job, deadline: Deadline<'_>) -> Result<Arc<Self>> {
+        let dialled = Link::dial(address, deadline)?;
         let (welcome, link) = (dialled.welcome, dialled.link);
         let files = dialled.files.ok_or_else(|| {
             Error::AccessDenied(match address {
@@ -115,7 +115,7 @@ impl Session {
         })?;
         // Taken early, so that it is open as long as any of the job's processes is connected.
         // A failure now shows again when the scope is needed.
-        match session.job_scope(patience) {
+        match session.job_scope(deadline) {
             Err(Error::Interrupted) => Err(Error::Interrupted),
             _ => Ok(session),
         }
@@ -156,8 +156,8 @@ impl Session {
         .context(mapping)?;
         let table = Table::growing(&words, welcome.slots);
         let mut links = vec![link];
-        free_member_records(table, |probe, patience| {
-            links.retain_mut(|link| link.call(probe, patience).is_ok());
+        free_member_records(table, |probe, deadline| {
+            links.retain_mut(|link| link.call(probe, deadline).is_ok());
         });
         let member = Member::enrol(table, table_fd)?;
         member.settle(table, &sys::process::own_label());

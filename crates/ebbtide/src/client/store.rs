@@ -10,8 +10,8 @@ use super::{
     Draft, JOB_VARIABLE, Job, Launcher, Object, RUN_VARIABLE, Ref, SOCKET_VARIABLE, Session, View,
     report_attachment,
 };
+use crate::deadline::{Deadline, ROOM_TIMEOUT as DEFAULT_TIMEOUT};
 use crate::format::{ArrayHeader, Contents, Layout};
-use crate::patience::{Patience, ROOM_TIMEOUT as DEFAULT_TIMEOUT};
 use crate::protocol::{Address, NamedObject, Stats};
 use crate::{Config, Result, sys};
 
@@ -33,10 +33,10 @@ impl Store {
     ///
     /// Starting a private store runs the `ebbtide` command, from `EBBTIDE_COMMAND` or `PATH`.
     pub fn connect() -> Result<Self> {
-        let patience = Patience::of(DEFAULT_TIMEOUT);
+        let deadline = Deadline::after(DEFAULT_TIMEOUT);
         match Job::chosen_address() {
-            Some(address) => Session::open(&address, own_job()?, patience),
-            None => own_job()?.connect(&Launcher::default(), patience),
+            Some(address) => Session::open(&address, own_job()?, deadline),
+            None => own_job()?.connect(&Launcher::default(), deadline),
         }
         .map(Self::from_session)
     }
@@ -44,13 +44,14 @@ impl Store {
     /// Connects to the store that `ebbtide serve` keeps at `socket`.
     pub fn connect_to(socket: impl AsRef<Path>) -> Result<Self> {
         let address = Address::from_bytes(socket.as_ref().as_os_str().as_bytes());
-        Session::open(&address, own_job()?, Patience::of(DEFAULT_TIMEOUT)).map(Self::from_session)
+        Session::open(&address, own_job()?, Deadline::after(DEFAULT_TIMEOUT))
+            .map(Self::from_session)
     }
 
     /// Starts a new private store, which ends when no process is connected to it.
     pub fn start(config: Config) -> Result<Self> {
         own_job()?
-            .start_store(config, &Launcher::default(), Patience::of(DEFAULT_TIMEOUT))
+            .start_store(config, &Launcher::default(), Deadline::after(DEFAULT_TIMEOUT))
             .map(Self::from_session)
     }
 
@@ -64,8 +65,8 @@ impl Store {
         &self.session
     }
 
-    pub(super) fn patience(&self) -> Patience<'static> {
-        Patience::of(self.timeout)
+    pub(super) fn deadline(&self) -> Deadline<'static> {
+        Deadline::after(self.timeout)
     }
 
     /// Sets how long this handle waits for room in a full store. The default is 10 s.
@@ -110,41 +111,41 @@ impl Store {
     fn draft(&self, layout: &Layout<'_>, exposed: bool) -> Result<Draft> {
         match self.session.recycle_draft(layout, exposed)? {
             Some(draft) => Ok(Draft(draft)),
-            None => self.session.draft(layout, exposed, self.patience()).map(Draft),
+            None => self.session.draft(layout, exposed, self.deadline()).map(Draft),
         }
     }
 
     /// Waits for room as `put` does, if the object has to come back from disk.
     pub fn get(&self, object: &Ref) -> Result<View> {
-        View::new(Object::fetch(self.session.view(object)?, || self.patience())?)
+        View::new(Object::fetch(self.session.view(object)?, || self.deadline())?)
     }
 
     /// Keeps `object` under `name` until it is deleted or replaced, or `ttl` has passed.
     pub fn set_name(&self, name: &str, object: &Ref, ttl: Option<Duration>) -> Result<()> {
-        self.session.set_name(name, object, ttl, self.patience())
+        self.session.set_name(name, object, ttl, self.deadline())
     }
 
     /// Waits up to `timeout` for the name to appear.
     pub fn lookup(&self, name: &str, timeout: Duration) -> Result<Option<Ref>> {
-        self.session.lookup(name, Patience::of(timeout))
+        self.session.lookup(name, Deadline::after(timeout))
     }
 
     /// Returns whether the name existed. Refs and views of its object stay valid.
     pub fn delete(&self, name: &str) -> Result<bool> {
-        self.session.delete(name, self.patience())
+        self.session.delete(name, self.deadline())
     }
 
     /// In the order of their names.
     pub fn names(&self) -> Result<Vec<NamedObject>> {
-        self.session.names(self.patience())
+        self.session.names(self.deadline())
     }
 
     pub fn stats(&self) -> Result<Stats> {
-        self.session.stats(self.patience())
+        self.session.stats(self.deadline())
     }
 
     /// Returns all warm memory to the kernel now.
     pub fn trim(&self) -> Result<()> {
-        self.session.trim(self.patience())
+        self.session.trim(self.deadline())
     }
 }

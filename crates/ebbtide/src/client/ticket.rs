@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::link::unexpected;
 use super::restore::is_passing;
 use super::{Object, Ref, Session};
+use crate::deadline::Deadline;
 use crate::guards::Guard;
-use crate::patience::Patience;
 use crate::protocol::{Reply, Request};
 use crate::table::{Hold, ObjectId};
 use crate::{Error, Result};
@@ -45,27 +45,27 @@ impl Ticket {
 }
 
 impl Session {
-    pub fn open_scope(self: &Arc<Self>, patience: Patience<'_>) -> Result<Scope> {
+    pub fn open_scope(self: &Arc<Self>, deadline: Deadline<'_>) -> Result<Scope> {
         loop {
             let member = self.lock().member_id()?.index();
-            let granted = self.call_for_object(&Request::OpenScope { member }, patience)?;
+            let granted = self.call_for_object(&Request::OpenScope { member }, deadline)?;
             if let Some(draft) = self.claim(granted, 0) {
                 let sealed = draft.seal(&mut self.lock());
                 return sealed.map(|held| Scope(Ref(held)));
             }
-            patience.check()?;
+            deadline.check()?;
         }
     }
 
-    pub fn job_scope(self: &Arc<Self>, patience: Patience<'_>) -> Result<Scope> {
+    pub fn job_scope(self: &Arc<Self>, deadline: Deadline<'_>) -> Result<Scope> {
         loop {
             let known = self.lock().job_scope;
             let id = match known {
                 Some(id) => id,
-                None => self.call_for_object(&self.job.scope_request(), patience)?,
+                None => self.call_for_object(&self.job.scope_request(), deadline)?,
             };
             match self.take(id, Hold::Ref) {
-                Err(Error::ObjectGone(_)) if known.is_none() => patience.check()?,
+                Err(Error::ObjectGone(_)) if known.is_none() => deadline.check()?,
                 Err(error) => return Err(error),
                 Ok(held) => {
                     let mut local = self.lock();
@@ -78,29 +78,29 @@ impl Session {
         }
     }
 
-    fn call_for_object(&self, request: &Request, patience: Patience<'_>) -> Result<ObjectId> {
-        match self.call(request, patience)? {
+    fn call_for_object(&self, request: &Request, deadline: Deadline<'_>) -> Result<ObjectId> {
+        match self.call(request, deadline)? {
             Reply::Object(Some(id)) => Ok(id),
             other => Err(unexpected(&other)),
         }
     }
 
     /// Works for as long as the object lives, also after the ticket has been used.
-    pub fn redeem(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Ref> {
+    pub fn redeem(self: &Arc<Self>, ticket: Ticket, deadline: Deadline<'_>) -> Result<Ref> {
         if Guard::TakeBeforeDrop.is_off() {
-            self.cancel(ticket, patience)?;
+            self.cancel(ticket, deadline)?;
         }
         let held = self.take(ticket.object, Hold::Ref)?;
-        self.cancel(ticket, patience).map(|_was_first| Ref(held))
+        self.cancel(ticket, deadline).map(|_was_first| Ref(held))
     }
 
     /// For a message, which has one receiver. Unless that was spilled, it works even if the
     /// keeper has died meanwhile.
     #[inline]
-    pub fn redeem_once(self: &Arc<Self>, ticket: Ticket, patience: Patience<'_>) -> Result<Object> {
-        match Object::fetch_message(self.take(ticket.object, Hold::View)?, patience) {
+    pub fn redeem_once(self: &Arc<Self>, ticket: Ticket, deadline: Deadline<'_>) -> Result<Object> {
+        match Object::fetch_message(self.take(ticket.object, Hold::View)?, deadline) {
             Err(error) if is_passing(&error) => Err(error),
-            message => self.accept_once(ticket, message, patience),
+            message => self.accept_once(ticket, message, deadline),
         }
     }
 
@@ -108,7 +108,7 @@ impl Session {
     #[inline]
     pub fn try_redeem_once(self: &Arc<Self>, ticket: Ticket) -> Result<Option<Object>> {
         let message = Object::if_in_memory(self.take(ticket.object, Hold::View)?).transpose();
-        let accept = |message| self.accept_once(ticket, message, Patience::new(None, &|| false));
+        let accept = |message| self.accept_once(ticket, message, Deadline::new(None, &|| false));
         message.map(accept).transpose()
     }
 
@@ -118,9 +118,9 @@ impl Session {
         &self,
         ticket: Ticket,
         message: Result<Object>,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Object> {
-        match self.cancel(ticket, patience)? {
+        match self.cancel(ticket, deadline)? {
             true => message,
             false => Err(Error::ObjectGone("the message has been received already".into())),
         }
@@ -128,11 +128,11 @@ impl Session {
 
     /// Returns whether the ticket was still valid.
     #[inline]
-    fn cancel(&self, ticket: Ticket, patience: Patience<'_>) -> Result<bool> {
+    fn cancel(&self, ticket: Ticket, deadline: Deadline<'_>) -> Result<bool> {
         match ticket.kept_under {
             ObjectId(0) => Ok(self.slot(ticket.object)?.redeem_ticket(ticket.serial)),
             scope => self
-                .call_for_done(&Request::RedeemTicket { scope, serial: ticket.serial }, patience),
+                .call_for_done(&Request::RedeemTicket { scope, serial: ticket.serial }, deadline),
         }
     }
 }
@@ -140,14 +140,14 @@ impl Session {
 impl Scope {
     /// Asks the keeper only if the object is in transit already.
     #[inline]
-    pub fn issue(&self, object: &Ref, patience: Patience<'_>) -> Result<Ticket> {
+    pub fn issue(&self, object: &Ref, deadline: Deadline<'_>) -> Result<Ticket> {
         let (session, scope) = (self.0.session(), self.0.id());
         session.check_own(object)?;
         let object = object.id();
         if let Some(serial) = session.slot(object)?.issue_ticket(scope) {
             return Ok(Ticket { object, kept_under: ObjectId(0), serial });
         }
-        match session.call(&Request::IssueTicket { object, scope }, patience)? {
+        match session.call(&Request::IssueTicket { object, scope }, deadline)? {
             Reply::Serial(serial) => Ok(Ticket { object, kept_under: scope, serial }),
             other => Err(unexpected(&other)),
         }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::{Ref, Session};
 use crate::Result;
+use crate::deadline::Deadline;
 use crate::error::Context;
-use crate::patience::Patience;
 use crate::protocol::check_name;
 use crate::sys::Presence;
 
@@ -32,18 +32,18 @@ impl Session {
     pub fn await_name_or_turn(
         self: &Arc<Self>,
         name: &str,
-        patience: Patience<'_>,
+        deadline: Deadline<'_>,
     ) -> Result<Awaited> {
         check_name(name)?;
         loop {
             // Before looking, since the last to have the turn may just have made the name.
             let turn = self.try_turn(name)?;
-            let wait = if turn.is_some() { Default::default() } else { patience.slice() };
-            match (self.lookup(name, patience.within(wait))?, turn) {
+            let wait = if turn.is_some() { Default::default() } else { deadline.slice() };
+            match (self.lookup(name, deadline.within(wait))?, turn) {
                 (Some(object), _) => return Ok(Awaited::Found(object)),
                 (None, Some(turn)) => return Ok(Awaited::Turn(turn)),
-                (None, None) if patience.is_over() => return Ok(Awaited::TimedOut),
-                (None, None) => patience.check()?,
+                (None, None) if deadline.is_over() => return Ok(Awaited::TimedOut),
+                (None, None) => deadline.check()?,
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use ebbtide::internal::{Job, Launcher, Patience};
+use ebbtide::internal::{Deadline, Job, Launcher};
 use ebbtide::{Config, Size, Store};
 use ebbtide_memory::Gauge;
 use ebbtide_memory::internal::{field, read_text};
@@ -139,8 +139,8 @@ struct Trial {
 }
 
 fn try_a_store(launcher: &Launcher) -> Result<Trial, Box<dyn std::error::Error>> {
-    let (config, patience) = (Config::default(), Patience::of(TRIAL_TIMEOUT));
-    let session = Job::new(config.clone())?.start_store(config, launcher, patience)?;
+    let (config, deadline) = (Config::default(), Deadline::after(TRIAL_TIMEOUT));
+    let session = Job::new(config.clone())?.start_store(config, launcher, deadline)?;
     let store = Store::from_session(session).with_timeout(TRIAL_TIMEOUT);
     let mut draft = store.create(TRIAL_BYTES)?;
     draft.fill(0xeb);

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use clap::Args;
 use ebbtide::internal::{
-    JOB_VARIABLE, Job, Launcher, Patience, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment,
+    Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment,
 };
 use summary::{SUMMARY_VARIABLE, Summary};
 
@@ -59,7 +59,9 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
             )));
         }
         Some(_) => None,
-        None => job.connect(launcher, Patience::of(Duration::ZERO)).map(|_| Some(job.clone()))?,
+        None => {
+            job.connect(launcher, Deadline::after(Duration::ZERO)).map(|_| Some(job.clone()))?
+        }
     };
     if let Some(endpoint) = &options.http {
         web::serve_job(endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbtide::Size;
-use ebbtide::internal::{Job, Patience, Session};
+use ebbtide::internal::{Deadline, Job, Session};
 
 use crate::output::say;
 use crate::wording::shown;
@@ -34,7 +34,8 @@ impl Summary {
     }
 
     pub(crate) fn keeping_store_open(self) -> Self {
-        let join = |job: Job| Session::open(&job.address(), job, Patience::of(Duration::ZERO)).ok();
+        let join =
+            |job: Job| Session::open(&job.address(), job, Deadline::after(Duration::ZERO)).ok();
         Self { store: self.job.clone().and_then(join), ..self }
     }
 
@@ -68,8 +69,8 @@ impl Summary {
 
     pub(crate) fn print(&self) {
         say(format_args!("carried {}, {}", batches_text(self.batches), Size(self.bytes)));
-        let patience = Patience::of(Duration::ZERO);
-        if let Some(stats) = self.store.as_ref().and_then(|store| store.stats(patience).ok()) {
+        let deadline = Deadline::after(Duration::ZERO);
+        if let Some(stats) = self.store.as_ref().and_then(|store| store.stats(deadline).ok()) {
             let cold_share = stats.cold_granted_bytes as f64 / self.bytes.max(1) as f64;
             let warm_percent = (100.0 * (1.0 - cold_share)).max(0.0).floor();
             let peak = Size(stats.peak_bytes);

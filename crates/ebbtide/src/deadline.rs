@@ -12,19 +12,19 @@ pub(crate) const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a call may wait, and how it learns that its caller has given up.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
-    deadline: Option<Instant>,
+pub struct Deadline<'a> {
+    at: Option<Instant>,
     interrupted: &'a dyn Fn() -> bool,
 }
 
-impl<'a> Patience<'a> {
+impl<'a> Deadline<'a> {
     /// `None` waits for ever.
     pub fn new(timeout: Option<Duration>, interrupted: &'a dyn Fn() -> bool) -> Self {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Self { deadline, interrupted }
+        let at = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Self { at, interrupted }
     }
 
-    pub fn of(timeout: Duration) -> Self {
+    pub fn after(timeout: Duration) -> Self {
         Self::new(Some(timeout), &|| false)
     }
 
@@ -40,8 +40,8 @@ impl<'a> Patience<'a> {
 
     /// How long to block next: zero once the deadline has passed.
     pub(crate) fn slice(&self) -> Duration {
-        let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
-        self.deadline.map_or(SLICE, left).min(SLICE)
+        let left = |at: Instant| at.saturating_duration_since(Instant::now());
+        self.at.map_or(SLICE, left).min(SLICE)
     }
 
     pub(crate) fn is_over(&self) -> bool {
