@@ -111,6 +111,18 @@ def keeper_of(store):
     return store.stats()["keeper_pid"]
 
 
+def assert_empties(store):
+    def has_no_blocks():
+        store.trim()
+        stats = store.stats()
+        return stats["slack_bytes"] == stats["warm_bytes"] == 0
+
+    assert store.stats()["objects"] == 0
+    # A block that was granted a moment ago is still waiting to be claimed.
+    assert eventually(has_no_blocks, 1), store.stats()
+    assert kernel_bytes(keeper_of(store)) < MIB, store.stats()
+
+
 def is_running(pid):
     """A zombie has given back all that it had, and reaping it is not our business."""
     try:

@@ -1,11 +1,13 @@
 """Switching the adapters on, and what they do where they cannot work."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 from support import EBBTIDE, boxed, need_modules, python, run, script
 
+PROGRAMS = Path(__file__).with_name("programs")
 LOAD = """
 def load():
     samples = torch.arange(64.0).reshape(-1, 1).expand(-1, 1 << 16)
@@ -73,22 +75,9 @@ def test_real_torch_with_a_hook_missing_keeps_its_own_transport(tmp_path):
 
 def test_grains_prefetch_metric_keeps_its_values_at_a_fraction_of_the_cost():
     need_modules("grain")
-    source = """
-        import concurrent.futures, types, grain
-        from grain._src.python.dataset.transformations import prefetch
-
-        recorded, asked, done = [], [], concurrent.futures.Future.done
-        prefetch._prefetch_ready_elements = types.SimpleNamespace(Record=recorded.append)
-        concurrent.futures.Future.done = lambda self: asked.append(0) or done(self)
-        iterator = iter(grain.MapDataset.range(300).to_iter_dataset(grain.ReadOptions(2, 100)))
-        for step in range(350):
-            if step == 100:
-                iterator.set_state({"next_index": 50})
-            iterator.start_prefetch()
-            concurrent.futures.wait(iterator._buffer)
-            next(iterator)
-        print(len(asked), *recorded)
-        """
-    stock, ours = (python(source, prefix=way).stdout.split() for way in ([], [EBBTIDE, "run"]))
+    stock, ours = (
+        python(PROGRAMS / "grains_prefetch_metric.py", prefix=way).stdout.split()
+        for way in ([], [EBBTIDE, "run"])
+    )
     assert ours[1:] == stock[1:] and len(ours) == 351
     assert int(ours[0]) < int(stock[0]) / 20

@@ -2,10 +2,13 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE, MIB, ROOT, boxed, need_modules, run, script
+from support import EBBTIDE, MIB, ROOT, boxed, need_modules, run
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def run_job(*command, **options):
@@ -14,26 +17,11 @@ def run_job(*command, **options):
 
 
 @pytest.mark.parametrize("framework", ["torch", "grain"])
-def test_workers_read_two_million_paths_and_hardly_grow(tmp_path, framework):
+def test_workers_read_two_million_paths_and_hardly_grow(framework):
     need_modules(framework)
-    source = """
-        import json, os, sys, ebbtide, shared_paths, support
-
-        def load(paths):
-            return os.getpid(), shared_paths.load(paths)
-
-        if __name__ == "__main__":
-            paths = shared_paths.list_paths(2_000_000)
-            batches = shared_paths.LOADERS[sys.argv[1]](paths, load)
-            workers, characters, looks = set(), 0, []
-            for number, (worker, count) in enumerate(batches):
-                workers.add(int(worker))
-                characters += int(count)
-                if number in (11, 980):
-                    looks.append([support.memory_bytes(pid) for pid in [os.getpid(), *workers]])
-            print(json.dumps([characters, *looks]))
-        """
-    characters, early, late = json.loads(run_job(script(tmp_path, source), framework).stdout)
+    characters, early, late = json.loads(
+        run_job(PROGRAMS / "two_million_paths.py", framework).stdout
+    )
     assert characters == 2_000_000 * len("/data/train/class_0000/image_000000000.jpeg")
     assert len(late) == 5
     for before, after in zip(early[1:], late[1:], strict=True):
@@ -46,40 +34,10 @@ def test_workers_read_two_million_paths_and_hardly_grow(tmp_path, framework):
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_four_ranks_share_one_array(tmp_path, is_killed):
+def test_four_ranks_share_one_array(is_killed):
     need_modules("torch")
-    source = f"""
-        import os, signal, ebbtide, load_once, support
-
-        # torchrun ends all ranks when one dies, and this is about what they can do until then.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        store, make = ebbtide.connect(), load_once.make_embeddings
-
-        def meet(place):
-            store.put(None, name=f"{{place}} {{load_once.RANK}}")
-            wanted = 4 - ({is_killed} and place != "start")
-            count = lambda: sum(name.startswith(place) for name in store.names())
-            assert support.eventually(lambda: count() == wanted, 60)
-
-        def make_or_die():
-            made = make()
-            if {is_killed} and "died" not in store:
-                store.put(None, name="died")
-                half_stored = store.create(made.shape, made.dtype)
-                half_stored.array[: len(made) // 2] = 7
-                os.kill(os.getpid(), signal.SIGKILL)
-            return made
-
-        load_once.make_embeddings = make_or_die
-        meet("start")
-        embeddings = load_once.main()
-        meet("read")
-        memory = support.memory_bytes()
-        print(f"pss {{memory['Pss_Shmem'] + memory['Pss_Anon']}} {{embeddings.max()}}\\n", end="")
-        meet("measured")
-        """
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
-    output = run_job(*torchrun, script(tmp_path, source), check=not is_killed).stdout
+    output = run_job(*torchrun, PROGRAMS / "four_ranks.py", is_killed, check=not is_killed).stdout
     figures = [line.split()[1:] for line in output.splitlines() if line.startswith("pss")]
     assert output.count("makes the embeddings") == 1 + is_killed
     assert output.count("has 134,217,728 numbers") == len(figures) == 4 - is_killed
@@ -89,39 +47,7 @@ def test_four_ranks_share_one_array(tmp_path, is_killed):
 
 def test_gunicorns_workers_share_the_weights_across_a_restart(tmp_path):
     need_modules("gunicorn", "torch")
-    source = """
-        import json, os, signal, subprocess, sys, urllib.request, support
-        from concurrent.futures import ThreadPoolExecutor
-
-        def ask(_):
-            try:
-                words = urllib.request.urlopen("http://127.0.0.1:8000", timeout=120).read().split()
-            except OSError:
-                return {}
-            return {int(words[-1]): float(words[0])}
-
-        def hear_from_all(dead=None):
-            answers = {}
-            with ThreadPoolExecutor(8) as threads:
-                def has_all():
-                    for answer in threads.map(ask, range(8)):
-                        answers.update(answer)
-                    answers.pop(dead, None)
-                    return len(answers) == 4
-                assert support.eventually(has_all, 150)
-            return answers, [support.memory_bytes(pid) for pid in answers]
-
-        command = [sys.executable, "-m", "gunicorn", "--workers=4", "--timeout=200"]
-        with subprocess.Popen([*command, "serve_model:app"], cwd=sys.argv[1]) as server:
-            try:
-                import torch
-                torch_heap, first = support.memory_bytes()["Pss_Anon"], hear_from_all()
-                os.kill(victim := min(first[0]), signal.SIGKILL)
-                print(json.dumps([torch_heap, first, hear_from_all(victim)]))
-            finally:
-                server.send_signal(signal.SIGINT)
-        """
-    *said, result = run_job(script(tmp_path, source), tmp_path).stdout.splitlines()
+    *said, result = run_job(PROGRAMS / "restart_gunicorn.py", tmp_path).stdout.splitlines()
     torch_heap, *rounds = json.loads(result)
     assert len(said) == 1 and "reads the weights" in said[0]
     assert len({pid for answers, _ in rounds for pid in answers}) == 5

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from support import (
     EBBTIDE,
     KIB,
     MIB,
-    ROOT,
     eventually,
     is_in_store,
     keeper_of,
@@ -22,9 +22,9 @@ from support import (
     kill_keeper,
     python,
     run,
-    script,
 )
 
+PROGRAMS = Path(__file__).with_name("programs")
 # Above the highest threshold, which other tests may have raised.
 LARGE = 32 * MIB
 
@@ -159,42 +159,11 @@ def test_a_full_or_dead_store_leaves_arrays_to_the_heap():
 
 
 def test_the_threshold_follows_what_is_sent_and_the_exit_is_quiet():
-    source = """
-        import ebbtide.numpy, numpy as np
-        from support import is_in_store
-
-        def is_born_in_store():
-            return is_in_store(np.empty(2 << 20, np.uint8).ctypes.data)
-
-        with ebbtide.numpy.allocator():
-            seen = [is_born_in_store() for _ in range(200)]
-            ebbtide.put(np.empty(2 << 20, np.uint8))
-            print(seen[0], seen[-1], is_born_in_store())
-            alive_at_exit = np.ones(8 << 20)
-        """
-    result = python(source, env={"PYTHONPATH": str(ROOT / "tests")})
+    result = python(PROGRAMS / "allocator_threshold.py")
     assert (result.stdout, result.stderr) == ("True False True\n", "")
 
 
-def test_a_pools_result_is_not_copied(tmp_path):
-    source = """
-        import ebbtide.numpy, multiprocessing, numpy as np
-
-        def work():
-            global kept
-            with ebbtide.numpy.allocator():
-                kept = np.ones(32 << 20, np.uint8)
-            return kept
-
-        def total():
-            return int(kept.sum())
-
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            result = pool.apply(work)
-            result += 1
-            print(pool.apply(total) >> 20, result.sum() >> 20)
-            print(ebbtide.connect().stats()["peak_bytes"] >> 20)
-        """
-    result = run([EBBTIDE, "run", sys.executable, script(tmp_path, source)])
+def test_a_pools_result_is_not_copied():
+    result = run([EBBTIDE, "run", sys.executable, PROGRAMS / "allocator_in_a_pool.py"])
     theirs, ours, peak_mib = map(int, result.stdout.split())
     assert (theirs, ours) == (32, 64) and peak_mib < 40

@@ -1,87 +1,38 @@
 """A job's processes share its store, however they are started."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 import ebbtide
-from support import PATIENCE, eventually, is_running, keeper_of, python, run, script
+from support import PATIENCE, eventually, is_running, keeper_of, python, run
 
+PROGRAMS = Path(__file__).with_name("programs")
 methods = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 
 
-def assert_prints(tmp_path, source, method, wanted):
-    result = run([sys.executable, "-W", "error", script(tmp_path, source), method])
-    assert (result.stdout, result.stderr) == (wanted + "\n", "")
+def printed_by(name, *arguments):
+    result = run([sys.executable, "-W", "error", PROGRAMS / name, *arguments])
+    assert result.stderr == ""
+    return result.stdout
 
 
 @methods
-def test_a_store_a_ref_and_a_queue_pass_to_children(tmp_path, method):
-    source = """
-        import ebbtide, multiprocessing, sys
-
-        def child(store, ref, requests, replies):
-            replies.put(store.put(store.get(ref) + requests.get()))
-
-        if __name__ == "__main__":
-            store = ebbtide.connect(limit="64MiB")
-            requests, replies = ebbtide.Queue(store=store), ebbtide.Queue(1)
-            requests.put(2)
-            context = multiprocessing.get_context(sys.argv[1])
-            process = context.Process(target=child, args=(store, store.put(40), requests, replies))
-            process.start()
-            del requests
-            process.join()
-            print(store.get(replies.get_nowait()), store.stats()["objects"])
-    """
-    assert_prints(tmp_path, source, method, "42 0")
+def test_a_store_a_ref_and_a_queue_pass_to_children(method):
+    assert printed_by("pass_to_a_child.py", method) == "42 0\n"
 
 
 @methods
-@pytest.mark.parametrize("first_import", ["import ebbtide", ""], ids=["parent", "worker"])
-def test_a_ref_from_a_pool_outlasts_its_worker(tmp_path, method, first_import):
-    source = f"""
-        import multiprocessing, sys
-        {first_import}
-
-        def work(number):
-            import ebbtide
-            ebbtide.put(number, name=str(number))
-            return ebbtide.put([number])
-
-        if __name__ == "__main__":
-            with multiprocessing.get_context(sys.argv[1]).Pool(2) as pool:
-                refs = pool.map(work, range(3), 1)
-            pool.join()
-            import ebbtide
-            print(*map(ebbtide.get, refs), *ebbtide.connect().names())
-    """
-    assert_prints(tmp_path, source, method, "[0] [1] [2] 0 1 2")
+@pytest.mark.parametrize("first_import", ["parent", "worker"])
+def test_a_ref_from_a_pool_outlasts_its_worker(method, first_import):
+    assert printed_by("refs_from_a_pool.py", method, first_import) == "[0] [1] [2] 0 1 2\n"
 
 
 @methods
 @pytest.mark.parametrize("depth", [2, 4])
-def test_any_descendant_may_be_the_first_to_need_the_store(tmp_path, method, depth):
-    source = f"""
-        import multiprocessing, sys, time
-
-        def descend(depth):
-            if depth == 0:
-                import ebbtide
-                ebbtide.put("from below", name="name")
-                return
-            context = multiprocessing.get_context(sys.argv[1])
-            process = context.Process(target=descend, args=[depth - 1])
-            process.start()
-            process.join()
-
-        if __name__ == "__main__":
-            descend({depth})
-            time.sleep(0.5)
-            import ebbtide
-            print(ebbtide.get("name"))
-    """
-    assert_prints(tmp_path, source, method, "from below")
+def test_any_descendant_may_be_the_first_to_need_the_store(method, depth):
+    assert printed_by("a_descendant_is_first.py", method, depth) == "from below\n"
 
 
 def test_the_store_waits_for_a_parent_that_has_not_connected_yet():
@@ -115,19 +66,7 @@ def test_separate_jobs_have_separate_stores():
 
 
 def test_a_job_can_connect_again_after_its_keeper_has_died():
-    source = """
-        import ebbtide, os, time
-        stale = ebbtide.put(1)
-        os.kill(ebbtide.connect().stats()["keeper_pid"], 9)
-        try:
-            while True:
-                ebbtide.put(1)
-        except ebbtide.StoreGone:
-            ebbtide.connect()
-        print(ebbtide.get(ebbtide.put(2)))
-        ebbtide.get(stale)
-    """
-    result = python(source, check=False)
+    result = python(PROGRAMS / "connect_again.py", check=False)
     assert result.stdout == "2\n" and "ObjectGone" in result.stderr, result.stderr
 
 
@@ -171,42 +110,9 @@ def test_the_store_starts_in_an_unusual_process(setup):
 
 
 def test_daemon_threads_in_the_store_do_not_spoil_the_exit():
-    source = """
-        import ebbtide, threading, time
-        queue, store = ebbtide.Queue(), ebbtide.connect()
-
-        def produce():
-            while True:
-                store.put(bytes(1 << 21), name="busy")
-
-        for work in [queue.get, lambda: store.get("never", timeout=None), produce]:
-            threading.Thread(target=work, daemon=True).start()
-
-        class SlowToGo:
-            def __del__(self, sleep=time.sleep):
-                sleep(0.3)
-
-        time.slow = SlowToGo()
-        time.sleep(0.1)
-    """
-    assert python(source).stderr == ""
+    assert python(PROGRAMS / "exit_with_busy_threads.py").stderr == ""
 
 
 def test_a_daemon_stands_in_for_the_process_that_began_its_job():
-    source = """
-        import ebbtide, os, sys, time
-
-        first = os.getpid()
-        if os.fork():
-            sys.exit()
-        while os.getppid() == first:
-            time.sleep(0.01)
-        if not os.fork():
-            ebbtide.put("kept", name="note")
-            os._exit(0)
-        os.wait()
-        time.sleep(1.5)
-        print(ebbtide.get("note"))
-        """
-    result = python(source)
+    result = python(PROGRAMS / "daemon.py")
     assert (result.stdout, result.stderr) == ("kept\n", "")

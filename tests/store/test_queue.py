@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 import time
+from pathlib import Path
 from queue import Empty, Full
 
 import numpy as np
@@ -15,18 +16,19 @@ import pytest
 import ebbtide
 from patterns import churn, is_pattern, pattern
 from support import (
-    ALLOWANCE_BYTES,
     KIB,
     MIB,
     PATIENCE,
+    assert_empties,
     eventually,
     is_in_store,
     keeper_of,
-    kernel_bytes,
     kill_keeper,
     need_modules,
     python,
 )
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 @pytest.fixture(params=["multiprocessing", "ebbtide"])
@@ -226,9 +228,7 @@ def test_an_abandoned_queue_frees_its_messages(store, fork):
     queue.close()
     assert store.stats()["live_bytes"] > 80 * MIB
     other.kill()
-    assert store.stats()["objects"] == 0
-    store.trim()
-    assert eventually(lambda: kernel_bytes(keeper_of(store)) <= ALLOWANCE_BYTES, PATIENCE)
+    assert_empties(store)
 
 
 def test_a_failed_put_raises_in_the_sender_and_leaves_nothing():
@@ -330,21 +330,4 @@ def _close_and_churn():
 
 def test_any_tensor_is_copied_and_outlasts_its_sender():
     need_modules("torch")
-    source = """
-        import ebbtide, os, torch
-
-        def tensors():
-            dense = torch.arange(6.0).reshape(2, 3)
-            return [dense.to_sparse(), dense.clone().requires_grad_(), torch.nn.Parameter(dense)]
-
-        queue = ebbtide.Queue()
-        if not os.fork():
-            queue.put(sent := tensors())
-            os._exit(sent[1].is_shared())
-        assert os.wait()[1] == 0
-        for got, wanted in zip(queue.get(), tensors(), strict=True):
-            for feature in (type, lambda t: (t.layout, t.requires_grad, t.to_dense().tolist())):
-                assert feature(got) == feature(wanted)
-        print("same")
-        """
-    assert python(source).stdout == "same\n"
+    assert python(PROGRAMS / "unusual_tensors.py").stdout == "same\n"

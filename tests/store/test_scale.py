@@ -1,12 +1,15 @@
 """Many objects and many processes, at no cost in descriptors, mappings or system calls."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ebbtide
 from support import KIB, descriptor_count, mappings, python, strace
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 @pytest.mark.parametrize("writable", [False, True])
@@ -34,91 +37,17 @@ def test_a_million_objects(store):
     assert store.stats()["objects"] == 0
 
 
-CROWD = """
-    import ebbtide, os, resource, sys
-    count, descriptors = map(int, sys.argv[1:])
-    if descriptors:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
-    store, replies = ebbtide.connect(), ebbtide.Queue()
-    shared = store.put(b"shared")
-    until_released, release = os.pipe()
-    for number in range(count):
-        if os.fork() == 0:
-            os.close(release)
-            try:
-                own = store.put(store.get(shared) + b"%d" % number, name=str(number))
-                replies.put(own)
-                os.read(until_released, 1)
-                store.delete(str(number))
-            except BaseException as error:
-                os._exit(print(error, file=sys.stderr, flush=True) or 1)
-            os._exit(0)
-    got = {store.get(replies.get(timeout=60)) for _ in range(count)}
-    assert got == {b"shared%d" % number for number in range(count)}
-    assert store.stats()["members"] == count + 1
-    os.close(release)
-    assert not any(os.wait()[1] for _ in range(count))
-    stats = store.stats()
-    assert (stats["members"], stats["objects"]) == (1, 1), stats
-"""
-
-
 @pytest.mark.parametrize("descriptors", [0, 256], ids=["usual ulimit", "ulimit -n 256"])
 def test_five_hundred_processes(descriptors):
-    python(CROWD, 500, descriptors)
+    python(PROGRAMS / "crowd.py", 500, descriptors)
 
 
 def test_a_child_beyond_the_limit_on_processes_keeps_its_views_and_gets_an_error():
-    source = """
-        import ebbtide, os, pickle
-        store = ebbtide.connect()
-        view = store.get(store.put([pickle.PickleBuffer(b"inherited")]))[0]
-        until_released, release = os.pipe()
-        for number in range(1030):
-            if os.fork() == 0:
-                os.close(release)
-                os.read(until_released, 1)
-                try:
-                    store.put(b"new")
-                except ebbtide.StoreFull as error:
-                    os._exit(1 if bytes(view) == b"inherited" and "1023" in str(error) else 2)
-                os._exit(0 if bytes(view) == b"inherited" else 2)
-        del view
-        store.trim()
-        os.close(release)
-        statuses = [os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(1030)]
-        print(statuses.count(0), statuses.count(1))
-    """
-    assert python(source).stdout == "1022 8\n"
+    assert python(PROGRAMS / "too_many_children.py").stdout == "1022 8\n"
 
 
 def test_children_that_come_and_go_never_use_up_the_limit_on_processes():
-    source = """
-        import ebbtide, os, signal, time
-        # Started early, since a fork waits only a second for the keeper.
-        until_told, tell = os.pipe()
-        if os.fork() == 0:
-            os.close(tell)
-            keeper = int(os.read(until_told, 20))
-            time.sleep(0.1)
-            os._exit(os.kill(keeper, signal.SIGCONT) or 0)
-        store = ebbtide.connect()
-        keeper = store.stats()["keeper_pid"]
-        # However fast this machine forks, the keeper has not looked when the records run out.
-        os.kill(keeper, signal.SIGSTOP)
-        for number in range(1300):
-            if number == 1022:
-                os.write(tell, b"%d" % keeper)
-            if (child := os.fork()) == 0:
-                try:
-                    if number >= 1022:
-                        store.put(b"new")
-                    os._exit(0)
-                finally:
-                    os._exit(1)
-            assert os.waitpid(child, 0)[1] == 0, number
-    """
-    python(source)
+    python(PROGRAMS / "children_come_and_go.py")
 
 
 STEADY = {

@@ -3,6 +3,7 @@
 import collections.abc
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 
 import ebbtide
 from patterns import churn, is_pattern, pattern
-from support import MIB, PATIENCE, ROOT, eventually, kill_keeper, python
+from support import MIB, PATIENCE, eventually, kill_keeper, python
 
+PROGRAMS = Path(__file__).with_name("programs")
 leaves = st.one_of(
     st.text(st.characters(exclude_categories=())), st.binary(), st.integers(), st.none()
 )
@@ -130,19 +132,5 @@ def test_a_store_without_room_for_the_copy_keeps_none_of_it(store):
 
 
 def test_building_it_makes_no_second_copy():
-    source = """
-        import ebbtide, support
-        ebbtide.SharedList(["warm", 1])
-        before = most = support.memory_bytes()["Pss_Anon"]
-
-        def items():
-            global most
-            for number in range(100_000):
-                if number % 2000 == 0:
-                    most = max(most, support.memory_bytes()["Pss_Anon"])
-                yield "x" * 1000
-
-        print(len(ebbtide.SharedList(items())), most - before)
-        """
-    count, growth = map(int, python(source, env={"PYTHONPATH": str(ROOT / "tests")}).stdout.split())
+    count, growth = map(int, python(PROGRAMS / "build_a_shared_list.py").stdout.split())
     assert count == 100_000 and growth < 10 * MIB

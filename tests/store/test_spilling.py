@@ -34,6 +34,7 @@ from support import (
     strace,
 )
 
+PROGRAMS = Path(__file__).with_name("programs")
 LIMIT = 16 * MIB
 
 
@@ -267,26 +268,8 @@ def test_killed_in_mid_spill_it_leaves_no_file_and_views_stay_valid(tmp_path):
         store.get(refs[1])
 
 
-FULL_DISK = """
-    import ebbtide, numpy as np, sys, time
-    store, refs = ebbtide.connect(limit="16MiB", spill_dir=sys.argv[1]), []
-    while True:
-        began = time.monotonic()
-        try:
-            refs.append(store.put(np.full(1 << 20, len(refs), np.uint8), timeout=0.1))
-        except ebbtide.StoreFull as error:
-            if "still writing" not in str(error):
-                print(error)
-                break
-    assert time.monotonic() - began < 5
-    assert all((store.get(ref) == number).all() for number, ref in enumerate(refs))
-    del refs[-20:]
-    refs += [store.put(bytes(1 << 20)) for _ in range(18)]
-"""
-
-
 def test_a_full_disk_is_a_clear_error_and_loses_nothing():
-    said = python(FULL_DISK, "/dev/shm/spill", prefix=boxed("16m")).stdout
+    said = python(PROGRAMS / "fill_the_disk.py", "/dev/shm/spill", prefix=boxed("16m")).stdout
     assert "store's limit" in said and "can be spilled: No space left on device" in said
 
 

@@ -4,12 +4,15 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import ebbtide
 from patterns import is_pattern, pattern
 from support import KIB, MIB, PATIENCE, eventually, keeper_of, python
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def test_threads_share_a_store_and_a_queue(store):
@@ -116,68 +119,12 @@ def test_a_signal_handler_may_use_the_store_during_a_wait(waits, fork, kind):
 
 
 def test_a_fork_waits_for_another_threads_import():
-    source = """
-        import os, signal, sys, threading, time
-        is_halfway = threading.Event()
-
-        class Slow:
-            def find_spec(name, *_):
-                if name == "ebbtide._queue":
-                    is_halfway.set()
-
-        def dawdle(event, arguments):
-            if event == "exec" and is_halfway.is_set():
-                time.sleep(0.01)
-
-        sys.meta_path.insert(0, Slow)
-        sys.addaudithook(dawdle)
-        threading.Thread(target=__import__, args=["ebbtide"]).start()
-        is_halfway.wait()
-        if os.fork() == 0:
-            signal.alarm(30)
-            import ebbtide
-            os._exit(ebbtide.get(ebbtide.put(0)))
-        print(os.wait()[1])
-    """
-    assert python(source).stdout == "0\n"
+    assert python(PROGRAMS / "fork_during_import.py").stdout == "0\n"
 
 
 def test_a_fork_during_another_threads_first_calls():
-    source = """
-        import contextlib, ebbtide, numpy as np, os, signal, sys, threading
-
-        def use_everything():
-            store = ebbtide.connect()
-            queue = ebbtide.Queue()
-            for value in [b"", [store.put(1)], np.ones(3), {"a": np.ones(1 << 14, ">f4")}]:
-                store.get(store.put(value, name="name"), writable=True)
-                queue.put(value)
-                queue.get()
-            for dtype in ["f4", ">f4"]:
-                store.create(3, dtype).array
-            for mistake in [lambda: store.delete(""), lambda: store.create(1 << 50)]:
-                with contextlib.suppress(ebbtide.Error):
-                    mistake()
-
-        ebbtide.connect()
-        sys.setswitchinterval(1e-6)
-        thread = threading.Thread(target=use_everything)
-        thread.start()
-        until_released, release = os.pipe()
-        children = []
-        while thread.is_alive() and len(children) < 100:
-            children.append(os.fork())
-            if children[-1] == 0:
-                os.close(release)
-                os.read(until_released, 1)
-                signal.alarm(60)
-                use_everything()
-                os._exit(0)
-        os.close(release)
-        assert not any([os.waitpid(child, 0)[1] for child in children])
-    """
     for _ in range(3):
-        python(source)
+        python(PROGRAMS / "fork_during_first_calls.py")
 
 
 @kinds

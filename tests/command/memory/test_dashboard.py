@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -157,6 +156,11 @@ def chromium():
         yield browser
 
 
+def spare_bytes(socket):
+    stats = json.loads(run([EBBTIDE, "stats", "--json", "--socket", socket]).stdout)
+    return stats["slack_bytes"] + stats["warm_bytes"]
+
+
 @in_a_box
 def test_the_page_in_a_browser(tmp_path):
     first, second = tmp_path / "a.sock", tmp_path / "b.sock"
@@ -164,6 +168,8 @@ def test_the_page_in_a_browser(tmp_path):
         stack.enter_context(serving(first))
         stack.enter_context(serving(second, "--retain", "0"))
         holder = stack.enter_context(holding_named(second, HOSTILE, 64 * MIB))
+        # The rest of its last huge page must have gone back, or the highest mark would include it.
+        assert eventually(lambda: spare_bytes(second) == 0, PATIENCE)
         top = stack.enter_context(started([EBBTIDE, "top", "--http", "0"]))
         url, browser = dashboard_of(top), stack.enter_context(chromium())
         browser.get(url)
@@ -190,9 +196,7 @@ def test_the_page_in_a_browser(tmp_path):
 
         holder.kill()
         run([EBBTIDE, "rm", "--socket", second, HOSTILE])
-        expect("#now", "live 0 Bwarm 0 B")
-        # The highest mark may include the rest of a huge page, which was warm for a moment.
-        assert re.search(r"returned 6[4-6](\.\d+)? MiB", "".join(each("#now", "e.textContent")))
+        expect("#now", "live 0 Bwarm 0 Breturned 64 MiB")
         assert all(each("polygon.live, polygon.returned", "e.getBBox().height > 100"))
         assert not each("img", "1") and not browser.get_log("browser")
         fetched = browser.execute_script(

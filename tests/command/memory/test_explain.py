@@ -192,7 +192,7 @@ def test_a_served_store_is_freed_part_by_part_even_when_another_is_stopped(tmp_p
         run([EBBTIDE, "stats", "--socket", stopped])
         other.send_signal(signal.SIGSTOP)
         with holding(source, path) as holder:
-            segments = explain(timeout=PATIENCE)["segments"]
+            segments = explain(timeout=10)["segments"]
             other.kill()
             store = only(segments, name=str(path))
             assert [store["live_bytes"], store["warm_bytes"]] == about([256 * MIB, 384 * MIB])

@@ -7,6 +7,7 @@ import select
 import signal
 import sys
 import termios
+from pathlib import Path
 
 from planting import HOSTILE, about, holding, holding_named, in_a_box, is_inert, only
 from support import (
@@ -21,6 +22,7 @@ from support import (
     started,
 )
 
+PROGRAMS = Path(__file__).with_name("programs")
 HOLD = "import ebbtide; ref = ebbtide.connect().put(bytes(8 << 20), name='private')"
 
 
@@ -47,23 +49,18 @@ def test_private_and_served_stores_by_process_and_object(tmp_path):
 
 @in_a_box
 def test_origins_name_the_programs_own_line(tmp_path):
-    source = """\
-        import concurrent.futures, ebbtide, numpy, subprocess, sys
-        def load(size):
-            return ebbtide.put(numpy.zeros(size, "u1"))
-        ebbtide.put(bytes(1 << 20))
-        recycled = load(1 << 20)
-        draft = ebbtide.connect().create(2 << 20, "u1")
-        with concurrent.futures.ProcessPoolExecutor(1) as pool:
-            outlived = pool.submit(load, 3 << 20).result()
-        ebbtide.connect().put([bytes(4 << 20)], name="named")
-        subprocess.run([sys.argv[1], "top", "--json"])
-    """
+    source = (PROGRAMS / "origins.py").read_text()
+
+    def line_of(code):
+        return source[: source.index(code)].count("\n") + 1
+
     program = script(tmp_path, source, os.fsdecode(b"pro\xffgram.py"))
     report = run([sys.executable, program, EBBTIDE], env={"EBBTIDE_ORIGINS": "1"}).stdout
     [store] = json.loads(report)["stores"]
     origins = [entry["origin"].split("gram.py:")[1] for entry in store["objects"]]
-    assert origins == ["9 in <module>", "3 in load", "6 in <module>", "3 in load"]
+    named, draft = (f"{line_of(code)} in <module>" for code in ['name="named"', "draft ="])
+    loaded = f"{line_of('return ebbtide.put')} in load"
+    assert origins == [named, loaded, draft, loaded]
     assert store["objects"][0]["name"] == "named"
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from support import EBBTIDE, python, run
 
+PROGRAMS = Path(__file__).with_name("programs")
 pytestmark = pytest.mark.timeout(900)
 
 
@@ -35,23 +36,4 @@ def test_some_are_wrong_without_fences():
 
 
 def test_get_is_pinned_and_a_graph_can_be_captured_meanwhile():
-    python(
-        """
-        import time, warnings, ebbtide, numpy, torch
-
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        total = torch.zeros((), device="cuda")
-        store = ebbtide.connect()
-        ref = store.put([numpy.ones(1 << 20, "f4"), torch.ones(1 << 20)])
-        array, tensor = store.get(ref, pinned=True)
-        for part in [torch.from_numpy(array), tensor]:
-            assert part.is_pinned()
-            total += part.to("cuda", non_blocking=True).sum()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            del array, tensor, part
-            time.sleep(0.2)
-            total += 1
-        graph.replay()
-        assert total.item() == (2 << 20) + 1
-        """
-    )
+    python(PROGRAMS / "pinned_get.py")

@@ -2,8 +2,8 @@
 
 import os
 import sys
-import textwrap
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,6 +25,8 @@ from support import (
     started,
     strace,
 )
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def fill(store, nbytes):
@@ -162,24 +164,10 @@ def test_warm_memory_makes_way_for_a_growing_heap(cgroup, fork):
     assert cgroup.oom_kills() == 0
 
 
-BACKS_AND_RETURNS = """
-    import ctypes, ebbtide, numpy as np, sys
-    if sys.argv[1:]:
-        PR_SET_THP_DISABLE = 41
-        assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0
-    store = ebbtide.connect()
-    draft = store.create(64 << 20, "uint8")
-    print(flush=True), input()
-    draft.array[:] = 7
-    assert (store.get(draft.seal()) == 7).all()
-    print(flush=True), input()
-"""
-
-
 @pytest.mark.parametrize("lack", ["huge pages", "EINVAL", "ENOSYS"])
 def test_pages_are_backed_and_returned_on_a_kernel_that_lacks_the_fast_way(served, lack):
     keeper = keeper_of(ebbtide.connect(served))
-    command = [sys.executable, "-c", textwrap.dedent(BACKS_AND_RETURNS)]
+    command = [sys.executable, PROGRAMS / "back_and_return.py"]
     if lack == "huge pages":
         command.append(lack)
     else:

@@ -7,6 +7,7 @@ import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,6 @@ from support import (
     KIB,
     MIB,
     PATIENCE,
-    ROOT,
     eventually,
     keeper_of,
     kernel_bytes,
@@ -27,6 +27,7 @@ from support import (
     python,
 )
 
+PROGRAMS = Path(__file__).with_name("programs")
 sizes = pytest.mark.parametrize("nbytes", [128, 40 * KIB, 4 * MIB])
 
 
@@ -248,54 +249,8 @@ def test_forking_while_other_threads_use_the_store(store, fork):
 
 @pytest.mark.parametrize("reuses_the_numbers", [False, True])
 def test_a_process_that_closes_its_descriptors_keeps_its_views(tmp_path, reuses_the_numbers):
-    source = """
-        import ebbtide, os, sys, time
-        from patterns import churn, is_pattern, pattern
-        store = ebbtide.connect(limit="256MiB")
-        queue = ebbtide.Queue(store=store)
-        queue.put(pattern(2, 1 << 20))
-        view, message = store.get(store.put(pattern(1, 1 << 20))), queue.get()
-        os.closerange(3, 1024)
-        own = [os.open(sys.argv[1], os.O_RDWR | os.O_CREAT) for _ in range(int(sys.argv[2]))]
-        time.sleep(0.6)
-        if os.fork() == 0:
-            message[:] = 0
-            churn(store, 1 << 20)
-            os._exit(not is_pattern(view, 1))
-        assert os.wait()[1] == 0
-        churn(store, 1 << 20)
-        assert is_pattern(view, 1) and is_pattern(message, 2)
-        del store, queue, view, message
-        assert all(os.fstat(fd).st_size == 0 for fd in own)
-    """
-    python(source, tmp_path / "own", 20 * reuses_the_numbers, cwd=ROOT / "tests")
+    python(PROGRAMS / "close_descriptors.py", tmp_path / "own", 20 * reuses_the_numbers)
 
 
 def test_a_fork_keeps_writes_apart_even_when_the_store_is_out_of_reach():
-    source = """
-        import os, ebbtide
-        from patterns import is_pattern, pattern
-        from support import kill_keeper
-
-        store = ebbtide.connect(limit="64MiB")
-        queue = ebbtide.Queue(store=store)
-        queue.put(pattern(1, 1 << 20))
-        queue.put(pattern(2, 1 << 20))
-        first, second = queue.get(), queue.get()
-        draft = store.create(first.shape, first.dtype)
-        draft.array[:] = pattern(3, 1 << 20)
-        kill_keeper(store)
-        os.closerange(3, 1024)
-        until_written, written = os.pipe()
-        if os.fork() == 0:
-            os.read(until_written, 1)
-            is_intact = is_pattern(first, 1) and is_pattern(second, 2)
-            is_intact &= is_pattern(draft.array, 3)
-            second[:] = draft.array[:] = 0
-            os._exit(not is_intact)
-        first[:] = 0
-        os.write(written, b"!")
-        assert os.wait()[1] == 0
-        assert is_pattern(second, 2) and is_pattern(draft.array, 3)
-    """
-    python(source, cwd=ROOT / "tests")
+    python(PROGRAMS / "fork_out_of_reach.py")

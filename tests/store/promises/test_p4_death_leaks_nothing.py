@@ -20,10 +20,10 @@ from support import (
     KIB,
     MIB,
     PATIENCE,
+    assert_empties,
     eventually,
     is_running,
     keeper_of,
-    kernel_bytes,
     processes_with,
     python,
 )
@@ -36,18 +36,6 @@ HOLDS = {
     "nested ref": lambda store, block: store.put([store.put(block)]),
     "queue": lambda store, block: [queue := ebbtide.Queue(store=store), queue.put(block)],
 }
-
-
-def assert_empties(store):
-    def has_no_blocks():
-        store.trim()
-        stats = store.stats()
-        return stats["slack_bytes"] == stats["warm_bytes"] == 0
-
-    assert store.stats()["objects"] == 0
-    # A block that was granted a moment ago is still waiting to be claimed.
-    assert eventually(has_no_blocks, 1), store.stats()
-    assert kernel_bytes(keeper_of(store)) < MIB, store.stats()
 
 
 @pytest.mark.parametrize("kind", HOLDS)
