@@ -40,6 +40,9 @@ TARGETS = {
     "small_items.py arrays": NO_LOSS,
     "small_items.py pool": NO_LOSS,
     "training_loop.py": NO_LOSS,
+    # These two are for the peak of memory.
+    "slow_consumer.py imap": NO_LOSS,
+    "slow_consumer.py queue": NO_LOSS,
 }
 
 
