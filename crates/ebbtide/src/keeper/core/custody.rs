@@ -32,6 +32,15 @@ pub(super) struct Custody {
 }
 
 impl Custody {
+    /// How many names, containers and tickets it holds `object` for.
+    pub(super) fn count(&self, object: ObjectId) -> u64 {
+        self.counts.get(&object).copied().unwrap_or(0)
+    }
+
+    pub(super) fn nested_in(&self, container_slot: u32) -> &[ObjectId] {
+        self.nested.get(&container_slot).map_or(&[], Vec::as_slice)
+    }
+
     pub(super) fn release(&mut self, table: Table<'_>, object: ObjectId) {
         let Some(count) = self.counts.get_mut(&object) else { return };
         *count -= 1;

@@ -77,32 +77,60 @@ impl<H: Host> Keeper<'_, H> {
             self.table.members().map(|member| (member.index(), listed(member))).collect();
         let reach = self.ledger.reach();
         let end = from_slot.saturating_add(INVENTORY_SLOTS).min(reach);
-        let mut held = Vec::new();
+        let (mut held, mut looks_left) = (Vec::new(), INVENTORY_SLOTS);
         for index in from_slot..end {
             let bytes = self.object_bytes_in(index);
             let Some(slot) = self.granted_slot(index).filter(|slot| bytes > 0 && slot.is_held())
             else {
                 continue;
             };
-            held.push((Reverse(bytes), index));
+            let id = ObjectId::new(index, slot.state().generation());
+            let has_name = self.names.first_of(id).is_some();
+            let is_kept_otherwise = slot.has_ticket() || self.custody.count(id) > has_name.into();
+            let frees_bytes =
+                if is_kept_otherwise { 0 } else { self.bytes_freed_with(index, &mut looks_left) };
+            held.push((Reverse(bytes.max(frees_bytes)), index, frees_bytes));
+            let has_one_holder = slot.holders().count() == 1;
             for holder in slot.holders() {
                 if let Some(member) = members.get_mut(&holder.index()) {
                     member.bytes += bytes;
                     member.objects += 1;
+                    member.sole_bytes += if has_one_holder { frees_bytes } else { 0 };
                 }
             }
         }
         held.sort_unstable();
         held.truncate(largest.min(Inventory::MAX_OBJECTS));
-        let objects = held.iter().filter_map(|(bytes, index)| self.list_object(*index, bytes.0));
+        let objects = held.iter().filter_map(|&(_, index, frees)| self.list_object(index, frees));
         InventoryPage {
             members,
             objects: objects.collect(),
             next_slot: (end < reach).then_some(end),
+            retains_long: self.space.retains_long(),
         }
     }
 
-    fn list_object(&self, index: u32, bytes: u64) -> Option<ListedObject> {
+    /// An object's memory, and that of all that only it keeps, as far as `looks_left` allows.
+    fn bytes_freed_with(&self, index: u32, looks_left: &mut u32) -> u64 {
+        let is_only_nested = |child: ObjectId| {
+            self.custody.count(child) == 1
+                && self.table.slot(child.slot()).is_some_and(|slot| {
+                    !slot.has_ticket() && slot.holders().all(|holder| holder == MemberId::KEEPER)
+                })
+        };
+        let (mut bytes, mut pending, mut next) = (0, Vec::new(), Some(index));
+        while let Some(index) = next {
+            bytes += self.live_bytes_in(index);
+            for child in self.custody.nested_in(index).iter().take(*looks_left as usize) {
+                *looks_left -= 1;
+                pending.extend(is_only_nested(*child).then(|| child.slot()));
+            }
+            next = pending.pop();
+        }
+        bytes
+    }
+
+    fn list_object(&self, index: u32, frees_bytes: u64) -> Option<ListedObject> {
         let (block, slot) = (self.ledger.get(index)?, self.table.slot(index)?);
         let id = ObjectId::new(index, slot.state().generation());
         let (seen_generation, seen_at) = block.seen;
@@ -111,15 +139,24 @@ impl<H: Host> Keeper<'_, H> {
             let mut ends = (0..=Inventory::MAX_NAME_BYTES).rev();
             ends.find_map(|end| name.get(..end)).map(String::from)
         };
-        let holders = slot.holders().filter(|holder| *holder != MemberId::KEEPER);
+        let holders = || slot.holders().filter(|holder| *holder != MemberId::KEEPER);
+        let name = self.names.first_of(id);
         Some(ListedObject {
             id,
-            name: self.names.first_of(id).and_then(cut),
-            bytes,
+            name: name.and_then(cut),
+            is_name_cut: name.is_some_and(|name| name.len() > Inventory::MAX_NAME_BYTES),
+            has_name: name.is_some(),
+            bytes: self.object_bytes_in(index),
+            is_spilled: self.live_bytes_in(index) == 0,
+            frees_bytes,
+            has_more_holders: holders().count() > Inventory::MAX_HOLDERS,
             age: Duration::from_millis(age_ms),
             creator_pid: block.producer_pid,
             origin: self.origins.of(id),
-            holder_pids: holders.take(Inventory::MAX_HOLDERS).map(|m| self.table.pid(m)).collect(),
+            holder_pids: holders()
+                .take(Inventory::MAX_HOLDERS)
+                .map(|m| self.table.pid(m))
+                .collect(),
         })
     }
 

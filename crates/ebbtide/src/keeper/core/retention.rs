@@ -47,6 +47,10 @@ impl Retention {
         retention
     }
 
+    pub(super) fn is_set_long(&self) -> bool {
+        self.base_ms > BASE_MS
+    }
+
     pub(super) fn set(&mut self, retain: Retain) {
         (self.base_ms, self.learns) = match retain {
             Retain::Adaptive => (BASE_MS, true),

@@ -83,6 +83,10 @@ impl Space {
         self.ages.bytes_unused_since(Millis::MAX - 1)
     }
 
+    pub(super) fn retains_long(&self) -> bool {
+        self.retention.is_set_long()
+    }
+
     pub(super) fn warm_page_bytes(&self) -> u64 {
         self.warm.all().iter().map(|run| size(&inner(&run, self.page_bytes))).sum()
     }

@@ -33,17 +33,18 @@ fn the_inventory_adds_up_over_its_pages() {
     let name = format!("a{}", "é".repeat(200));
     sim.call(Request::SetName { name: name.clone(), object: first.id, ttl_ms: None });
 
-    let Inventory { members, objects } = inventory(&mut sim, 2);
-    let member = |pid, bytes, objects| ListedMember { pid, bytes, objects };
-    let written = member(10, 3 * MIB + 300 * PAGE, 302);
-    assert_eq!(members, [written, member(11, 2 * MIB, 1), member(12, 0, 0)]);
+    let Inventory { members, objects, .. } = inventory(&mut sim, 2);
+    let member = |pid, bytes, objects, sole_bytes| ListedMember { pid, bytes, objects, sole_bytes };
+    let written = member(10, 3 * MIB + 300 * PAGE, 302, 300 * PAGE);
+    assert_eq!(members, [written, member(11, 2 * MIB, 1, 0), member(12, 0, 0, 0)]);
     let [largest, named] = &objects[..] else { panic!("{objects:?}") };
     assert_eq!((largest.id, &largest.name, &largest.holder_pids), (last.id, &None, &vec![10, 11]));
     assert_eq!((named.bytes, named.name.as_deref()), (MIB, Some(&name[..255])));
+    assert!(named.is_name_cut && named.frees_bytes == MIB);
     assert!(largest.age.is_zero() && named.age >= Duration::from_millis(4_750));
 
     [writer, reader, idle].into_iter().for_each(|member| sim.kill(member));
-    let Inventory { members, objects } = inventory(&mut sim, 2);
+    let Inventory { members, objects, .. } = inventory(&mut sim, 2);
     assert!(members.is_empty() && objects.len() == 1 && objects[0].holder_pids.is_empty());
     assert_eq!(objects[0].creator_pid, 10);
 }
