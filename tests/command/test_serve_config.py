@@ -1,6 +1,7 @@
 """`ebbtide serve --config`: checking the file, reloading it, stopping and starting again."""
 
 import os
+import pwd
 import re
 import signal
 import socket
@@ -38,18 +39,29 @@ def check(path, content):
     [
         GOOD,
         GOOD.encode("utf-8-sig"),
-        GOOD.encode("utf-16"),
-        GOOD.encode("latin-1"),
         GOOD.replace("\n", "\r\n"),
-        GOOD.replace("\n", "\r"),
         GOOD.replace("MiB", " mi").replace('"', "'").rstrip(),
     ],
-    ids=["plain", "BOM", "UTF-16", "Latin-1", "CRLF", "CR", "retyped"],
+    ids=["plain", "BOM", "CRLF", "retyped"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     result = check(path := tmp_path / "node.toml", content)
     assert (result.returncode, result.stdout) == (0, f"{path} is valid: {SUMMARY}\n")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (GOOD.encode("utf-16"), "Save it as UTF-8"),
+        (GOOD.encode("latin-1"), "Save it as UTF-8"),
+        (GOOD.replace("\n", "\r"), "carriage return"),
+    ],
+    ids=["UTF-16", "Latin-1", "CR"],
+)
+def test_what_is_not_toml_as_saved_is_refused_with_the_cause(tmp_path, content, cause):
+    result = check(tmp_path / "node.toml", content)
+    assert result.returncode == 2 and cause in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -65,7 +77,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (" 8388608", '\u00a0"8MiB"', 10, "no-break space"),
         ("8388608", "\u201c8MiB\u201d", 10, "curly quotes"),
         ("reserve = 8388608", "uids = []", 10, "must list user ids"),
-        ("reserve = 8388608", 'uids = ["me"]', 10, "expected u32"),
+        ("reserve = 8388608", 'uids = ["root", "-no one"]', 10, 'no user named "-no one"'),
+        ("reserve = 8388608", "uids = [-1]", 10, "must list user ids"),
+        ("8388608", '"25%"', 10, "A percentage is of the machine's memory"),
         ("speech/store", "./speech/../vision/store", 9, "duplicate socket: tenant vision"),
         ("speech/store", "~/store", 9, "leading `~`"),
         ('socket = "speech/store.sock"', "", 8, "missing key `socket`"),
@@ -159,6 +173,17 @@ def test_a_server_without_privilege_serves_other_users(node, fork):
     assert fork(overflow).step()
     with pytest.raises(ebbtide.AccessDenied, match="may not open"):
         fork(node.join, "a", UIDS["b"]).step()
+
+
+def test_a_user_can_be_given_by_name(node, fork):
+    def join(uid):
+        return node.join("a", uid).names()
+
+    node.write("64MiB", a={"uids": ["nobody", UIDS["a"]]})
+    with node.running():
+        assert fork(join, pwd.getpwnam("nobody").pw_uid).step() == []
+        with pytest.raises(ebbtide.AccessDenied):
+            fork(join, UIDS["b"]).step()
 
 
 def test_after_a_kill_clients_connect_again(node, fork):

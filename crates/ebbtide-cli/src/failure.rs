@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::io;
 
+use ebbtide::internal::excerpt;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
     #[error(transparent)]
@@ -13,12 +15,12 @@ pub(crate) enum Failure {
     BadInput(String),
     #[error("{0}")]
     Unwritable(String),
-    #[error("the store has no object named {0:?}. `ebbtide ls` lists them.")]
+    #[error("the store has no object named {:?}. `ebbtide ls` lists them.", excerpt(.0))]
     NoSuchName(String),
     /// The report has already said what they are.
     #[error("there are findings")]
     Findings,
-    #[error("cannot run {program:?}: {source}")]
+    #[error("cannot run {:?}: {source}", excerpt(program.display()))]
     Exec { program: OsString, source: io::Error },
 }
 

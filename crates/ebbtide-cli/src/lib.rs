@@ -15,17 +15,20 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
 use commands::Arguments;
 use ebbtide::internal::Launcher;
 use failure::Failure;
 use output::say;
+use wording::echoed;
 
 /// Runs a command line, program name included, and returns its exit status.
 #[doc(hidden)]
 pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launcher) -> u8 {
     let command = match Arguments::try_parse_from(command_line) {
         Ok(arguments) => arguments.command,
-        Err(usage) => {
+        Err(mut usage) => {
+            shorten(&mut usage);
             let _ = usage.print();
             return if usage.use_stderr() { 2 } else { 0 };
         }
@@ -38,6 +41,19 @@ pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launche
         Err(failure) => {
             say(&failure);
             failure.status()
+        }
+    }
+}
+
+/// clap repeats a bad argument whole, and as it is.
+fn shorten(usage: &mut clap::Error) {
+    use ContextKind::{InvalidArg, InvalidSubcommand, InvalidValue, Suggested};
+    for kind in [InvalidArg, InvalidSubcommand, InvalidValue] {
+        if let Some(ContextValue::String(given)) = usage.get(kind)
+            && echoed(given) != *given
+        {
+            usage.insert(kind, ContextValue::String(echoed(given)));
+            usage.remove(Suggested);
         }
     }
 }

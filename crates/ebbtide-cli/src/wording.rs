@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
+use ebbtide::internal::excerpt;
+
 fn spell(text: &OsStr, valid: impl Fn(&str) -> String) -> String {
     let chunks = text.as_bytes().utf8_chunks();
     chunks
@@ -48,6 +50,11 @@ pub(crate) fn quoted(word: impl AsRef<OsStr>) -> String {
             format!("$'{}'", word.as_bytes().iter().map(spell).collect::<String>())
         }
     }
+}
+
+/// A user's own path or argument, as an error repeats it.
+pub(crate) fn echoed(input: impl AsRef<OsStr>) -> String {
+    excerpt(shown(input))
 }
 
 pub(crate) fn counted(count: usize, one: &str, many: &str) -> String {

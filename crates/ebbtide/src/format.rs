@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::excerpt::excerpt;
 use crate::{Error, Result};
 
 const MAGIC: [u8; 2] = *b"eb";
@@ -61,7 +62,7 @@ impl ArrayHeader<'_> {
             _ => None,
         };
         let item_bytes = item_bytes.ok_or_else(|| {
-            let dtype = String::from_utf8_lossy(self.dtype);
+            let dtype = excerpt(String::from_utf8_lossy(self.dtype));
             Error::InvalidInput(format!("{dtype:?} is not a plain number type, such as \"<f4\""))
         })?;
         // NumPy's own bound, which an empty side does not lift.
@@ -70,7 +71,10 @@ impl ArrayHeader<'_> {
             Some(bytes) if bytes <= isize::MAX as usize && self.shape.len() <= MAX_DIMENSIONS => {
                 Ok(if self.shape.contains(&0) { 0 } else { bytes })
             }
-            _ => Err(Error::InvalidInput(format!("no array can have the shape {:?}", self.shape))),
+            _ => {
+                let shape = excerpt(format_args!("{:?}", self.shape));
+                Err(Error::InvalidInput(format!("no array can have the shape {shape}")))
+            }
         }
     }
 }

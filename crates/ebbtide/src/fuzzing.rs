@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
+use crate::excerpt::excerpt;
 use crate::format::{ArrayHeader, Contents, Layout};
 use crate::keeper::mischief::{Setting, endure};
 use crate::protocol::{Address, GREETING, Inbox, MAX_MESSAGE_BYTES, Reply, Request, encode};
@@ -107,7 +108,7 @@ pub fn sizes(input: &[u8]) {
     let Ok(text) = std::str::from_utf8(input) else { return };
     let outcomes = [parse_disk_size(text).err(), parse_duration(text).err()];
     for error in outcomes.into_iter().chain([text.parse::<Retain>().err()]).flatten() {
-        assert!(error.to_string().contains(&format!("{text:?}")), "{error}");
+        assert!(error.to_string().contains(&format!("{:?}", excerpt(text))), "{error}");
     }
     let shouted = format!(" {}\n", text.to_ascii_uppercase());
     assert_eq!(parse_disk_size(&shouted).ok(), parse_disk_size(text).ok());

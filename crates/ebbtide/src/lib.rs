@@ -26,6 +26,7 @@ compile_error!("ebbtide runs on 64-bit little-endian Linux only");
 mod client;
 mod deadline;
 mod error;
+mod excerpt;
 #[cfg(not(all(test, loom)))]
 mod format;
 #[cfg(any(fuzzing, all(test, not(loom))))]
@@ -59,6 +60,7 @@ pub mod internal {
         observe_stats, report_attachment,
     };
     pub use crate::deadline::Deadline;
+    pub use crate::excerpt::excerpt;
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{
         Node, Plan, Quota, Server, SpillPlan, TenantPlan, become_private_keeper,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ebbtide_memory::Gauge;
 use serde::{Deserialize, Serialize};
 
+use crate::excerpt::excerpt;
 use crate::{Error, Result};
 
 pub(crate) const KIB: u64 = 1 << 10;
@@ -48,7 +49,8 @@ impl FromStr for Size {
         };
         bytes.map(Self).ok_or_else(|| {
             Error::InvalidInput(format!(
-                "{text:?} is not a size. Write a number and a unit, such as 512MiB, 1.5GiB, 2G or 50%."
+                "{:?} is not a size. Write a number and a unit, such as 512MiB, 1.5GiB, 2G or 50%.",
+                excerpt(text)
             ))
         })
     }
@@ -91,7 +93,7 @@ impl FromStr for Retain {
             "forever" => Ok(Self::Forever),
             _ => parse_duration(text).map(Self::For).map_err(|_| {
                 Error::InvalidInput(format!(
-                    "{text:?} is not a retention. Write 0, a duration such as 30s, forever or adaptive."
+                    "{:?} is not a retention. Write 0, a duration such as 30s, forever or adaptive.", excerpt(text)
                 ))
             }),
         }
@@ -102,7 +104,8 @@ impl FromStr for Retain {
 pub fn parse_disk_size(text: &str) -> Result<Size> {
     match text.contains('%') {
         true => Err(Error::InvalidInput(format!(
-            "{text:?} is not a size of disk. Write one such as 100GiB."
+            "{:?} is not a size of disk. Write one such as 100GiB.",
+            excerpt(text)
         ))),
         false => text.parse(),
     }
@@ -116,7 +119,10 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
         Err(_) => humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok(),
     };
     duration.ok_or_else(|| {
-        Error::InvalidInput(format!("{text:?} is not a duration. Write 30s, 250ms or 5m."))
+        Error::InvalidInput(format!(
+            "{:?} is not a duration. Write 30s, 250ms or 5m.",
+            excerpt(text)
+        ))
     })
 }
 

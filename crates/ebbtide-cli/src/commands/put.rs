@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use ebbtide::internal::{check_name, parse_duration};
+use ebbtide::internal::{check_name, excerpt, parse_duration};
 use ebbtide::{Ref, Size, Store};
 
 use super::options::Target;
@@ -31,7 +31,8 @@ pub(crate) struct Options {
 pub(super) fn put(
     Options { target, name, file: path, ttl, timeout }: Options,
 ) -> Result<(), Failure> {
-    let unreadable = |error| Failure::BadInput(format!("cannot read {path:?}: {error}"));
+    let file_name = excerpt(path.display());
+    let unreadable = |error| Failure::BadInput(format!("cannot read {file_name:?}: {error}"));
     let file = match path.to_str() {
         Some("-") => io::stdin().as_fd().try_clone_to_owned().map(File::from),
         _ => File::open(&path),
@@ -46,8 +47,10 @@ pub(super) fn put(
             let mut bytes = Vec::new();
             file.take(limit_bytes.saturating_add(1)).read_to_end(&mut bytes).map_err(unreadable)?;
             if bytes.len() as u64 > limit_bytes {
-                let why =
-                    format!("{path:?} is larger than the store's limit ({})", Size(limit_bytes));
+                let why = format!(
+                    "{file_name:?} is larger than the store's limit ({})",
+                    Size(limit_bytes)
+                );
                 return Err(ebbtide::Error::StoreFull(why).into());
             }
             store.put(&bytes)?

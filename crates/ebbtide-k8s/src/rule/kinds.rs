@@ -1,5 +1,7 @@
 //! Where each kind of object keeps its pods.
 
+use ebbtide::internal::excerpt;
+
 use super::Malformed;
 use super::place::Place;
 use super::pod::Pod;
@@ -160,8 +162,8 @@ impl<'a> Search<'a> {
 
     fn train_job(&mut self, job: &Place<'a>) {
         let runtime = &job.value["spec"]["runtimeRef"];
-        let kind = runtime["kind"].as_str().unwrap_or("ClusterTrainingRuntime");
-        let name = runtime["name"].as_str().unwrap_or("that it names");
+        let kind = excerpt(runtime["kind"].as_str().unwrap_or("ClusterTrainingRuntime"));
+        let name = excerpt(runtime["name"].as_str().unwrap_or("that it names"));
         let reason = format!("its pods come from the {kind} {name}, so patch that");
         self.found.push(Found::Elsewhere(job.clone(), reason));
     }

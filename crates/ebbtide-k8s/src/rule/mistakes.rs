@@ -1,6 +1,7 @@
 //! What can be wrong with a `/dev/shm` that is mounted. The API server accepts most of it.
 
 use ebbtide::Size;
+use ebbtide::internal::excerpt;
 
 use super::place::Place;
 use super::pod::{Container, Pod, segments};
@@ -25,7 +26,9 @@ pub(super) fn in_mount<'a>(container: &Container<'a>, mount: &Place<'a>) -> Opti
 
 /// For a mount whose volume is not in `volumes`.
 pub(super) fn in_name<'a>(pod: &Pod<'a>, mount: &Place<'a>, name: &str) -> Option<Mistake<'a>> {
-    if pod.claims.iter().any(|claim| claim.text("name") == Some(name)) {
+    let is_claim = pod.claims.iter().any(|claim| claim.text("name") == Some(name));
+    let name = excerpt(name);
+    if is_claim {
         let fix = "mount an `emptyDir: {medium: Memory}` there";
         return mistake(mount, format!("/dev/shm is on disk: {name} is a volume claim"), fix);
     }
@@ -35,6 +38,7 @@ pub(super) fn in_name<'a>(pod: &Pod<'a>, mount: &Place<'a>, name: &str) -> Optio
 }
 
 pub(super) fn in_medium<'a>(volume: &Place<'a>, name: &str) -> Option<Mistake<'a>> {
+    let name = excerpt(name);
     let on_disk = |what: &str| format!("/dev/shm is on disk: volume {name} is {what}");
     if let Some(host) = volume.get("hostPath") {
         let path = segments(host.text("path")?);
@@ -45,7 +49,7 @@ pub(super) fn in_medium<'a>(volume: &Place<'a>, name: &str) -> Option<Mistake<'a
     let source = volume.children().into_iter().find(|child| child.key() != Some("name"));
     let source = volume.get("emptyDir").or(source).unwrap_or_else(|| volume.clone());
     if let Some(kind) = source.key().filter(|kind| *kind != "emptyDir") {
-        let problem = format!("/dev/shm is not memory: volume {name} is of type {kind}");
+        let problem = format!("/dev/shm is not memory: volume {name} is of type {}", excerpt(kind));
         return mistake(&source, problem, USE_MEMORY);
     }
     match source.text("medium").unwrap_or_default() {
@@ -53,7 +57,10 @@ pub(super) fn in_medium<'a>(volume: &Place<'a>, name: &str) -> Option<Mistake<'a
         medium if medium == "Memory" || medium.starts_with("HugePages") => None,
         medium => mistake(
             &source.get("medium")?,
-            format!("volume {name} has `medium: {medium}`, with which the pod will not start"),
+            format!(
+                "volume {name} has `medium: {}`, with which the pod will not start",
+                excerpt(medium)
+            ),
             "write `medium: Memory`",
         ),
     }
@@ -66,7 +73,8 @@ pub(super) fn in_size<'a>(volume: &Place<'a>, limit_bytes: Option<f64>) -> Optio
     if text.contains(['$', '{']) {
         return None;
     }
-    let Some(bytes) = bytes_of(&text) else {
+    let (bytes, text) = (bytes_of(&text), excerpt(&text));
+    let Some(bytes) = bytes else {
         let problem = format!("`sizeLimit: {text}` is not a Kubernetes quantity");
         return mistake(&size, problem, "write a size such as 512Mi or 8Gi");
     };

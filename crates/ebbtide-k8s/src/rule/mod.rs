@@ -9,6 +9,7 @@ mod quantity;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fmt;
 
+use ebbtide::internal::excerpt;
 use kinds::{Found, Search};
 use mistakes::Mistake;
 use place::Place;
@@ -95,7 +96,7 @@ impl Rule {
     /// Fails if a container was asked for that no input has.
     pub fn expect_matched(&self, matched: &BTreeSet<String>) -> Result<(), String> {
         match self.containers.iter().find(|name| !matched.contains(*name)) {
-            Some(name) => Err(format!("no workload has a container named {name:?}")),
+            Some(name) => Err(format!("no workload has a container named {:?}", excerpt(name))),
             None => Ok(()),
         }
     }
@@ -205,9 +206,9 @@ impl Plan {
         let object = place.lineage().find_map(|object| {
             let (kind, metadata) = (object.text("kind")?, &object.value["metadata"]);
             let name = metadata["name"].as_str().or(metadata["generateName"].as_str());
-            Some(name.map_or_else(|| kind.into(), |name| format!("{kind}/{name}")))
+            Some(name.map_or_else(|| kind.to_owned(), |name| format!("{kind}/{name}")))
         });
-        let remark = Remark { object: object.unwrap_or_else(|| "Pod".into()), verdict };
+        let remark = Remark { object: object.map_or_else(|| "Pod".into(), excerpt), verdict };
         self.remarks.push((place.path(), remark));
     }
 }

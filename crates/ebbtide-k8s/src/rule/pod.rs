@@ -1,5 +1,6 @@
 //! One view of a pod, however its kind spreads it out.
 
+use ebbtide::internal::excerpt;
 use serde_json::Value;
 
 use super::Malformed;
@@ -76,7 +77,7 @@ impl<'a> Container<'a> {
     pub fn title(&self) -> String {
         match self.name {
             "" => "the container".into(),
-            name => format!("container {name}"),
+            name => format!("container {}", excerpt(name)),
         }
     }
 
@@ -205,7 +206,7 @@ impl<'a> Pod<'a> {
             Some(switch) if switch.value == "disabled" => Ok(true),
             Some(switch) => Err(switch.malformed(format!(
                 "the annotation {SWITCH} must be `disabled` or `enabled`, not {}",
-                switch.value
+                excerpt(switch.value)
             ))),
         }
     }

@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
+use ebbtide::internal::excerpt;
 use serde_json::Value;
 
 use super::block::Block;
@@ -60,7 +61,8 @@ impl Editor<'_> {
         let found = trail.last.find(key);
         let repeated = found.as_ref().filter(|found| found.is_repeated).map(|found| found.entry);
         if let Some(entry) = trail.repeated.or(repeated) {
-            let problem = format!("`{}` is given twice in this mapping. Keep one", entry.key);
+            let problem =
+                format!("`{}` is given twice in this mapping. Keep one", excerpt(&entry.key));
             return Err(source.refusal(entry.key_span.start, problem));
         }
         let holder = found.as_ref().map_or(trail.last, |found| found.holder);

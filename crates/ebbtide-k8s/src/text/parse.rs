@@ -5,6 +5,7 @@ use std::iter::successors;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ebbtide::internal::excerpt;
 use granit_parser::{
     ErrorKind, Event, Marker, Parser, ScalarStyle, ScanError, StructureStyle, options,
 };
@@ -313,7 +314,7 @@ impl<'a> Builder<'a> {
                 let tab = lines.find(|line| self.source.indentation(*line).contains('\t'));
                 self.source.refusal(tab.unwrap_or(at), "invalid YAML: indent with spaces, not tabs")
             }
-            _ => self.source.refusal(at, format!("invalid YAML: {}", error.info())),
+            _ => self.source.refusal(at, format!("invalid YAML: {}", excerpt(error.info()))),
         }
     }
 

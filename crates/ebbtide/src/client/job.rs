@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use super::Session;
 use crate::deadline::Deadline;
 use crate::error::Context;
+use crate::excerpt::excerpt;
 use crate::keeper::{Config, ORDERS_VARIABLE, Orders};
 use crate::protocol::{Address, Request, Secret};
 use crate::sys::process::ProcessId;
@@ -175,7 +176,7 @@ fn launch(launcher: &Launcher, listener: OwnedFd, orders: &Orders) -> Result<()>
     let failed = |why: &dyn fmt::Display| {
         Error::StoreGone(format!(
             "cannot start a keeper with {:?}: {why}. Put the `ebbtide` command on PATH, or name it in EBBTIDE_COMMAND.",
-            launcher.0.first().map(|program| program.to_string_lossy()).unwrap_or_default()
+            launcher.0.first().map(|program| excerpt(program.display())).unwrap_or_default()
         ))
     };
     let (program, arguments) =

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use crate::deadline::{Deadline, SLICE};
 use crate::error::Context;
+use crate::excerpt::excerpt;
 use crate::protocol::{Address, GREETING, Inbox, Reply, Request, Side, Welcome, encode};
 use crate::sys::{self, CheckedFd, socket};
 use crate::{Error, Result};
@@ -57,7 +58,7 @@ pub(super) fn no_store_at(address: &Address, why: impl std::fmt::Display) -> Err
         Address::Path(_) => "Check the path, or start one with `ebbtide serve`.",
         _ => "A private store ends with its job, and is reachable only in its network namespace.",
     };
-    Error::StoreGone(format!("no store at {address}: {why}. {advice}"))
+    Error::StoreGone(format!("no store at {}: {why}. {advice}", excerpt(address)))
 }
 
 impl Link {
@@ -72,7 +73,10 @@ impl Link {
                 // The backlog is full.
                 Err(Errno::AGAIN) => {}
                 Err(Errno::ACCESS | Errno::PERM) => {
-                    return Err(Error::AccessDenied(format!("this user may not open {address}")));
+                    return Err(Error::AccessDenied(format!(
+                        "this user may not open {}",
+                        excerpt(address)
+                    )));
                 }
                 Err(errno @ (Errno::MFILE | Errno::NFILE)) => {
                     return Err(errno).context("open a socket");

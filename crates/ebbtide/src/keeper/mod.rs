@@ -16,6 +16,7 @@ pub(crate) use self::core::sim::mischief;
 pub use driver::{Node, Plan, Server, SpillPlan, TenantPlan, become_private_keeper};
 pub(crate) use driver::{ORDERS_VARIABLE, Orders};
 
+use crate::excerpt::excerpt;
 use crate::sys::SpillFile;
 use crate::units::MIB;
 use crate::{Error, Result, Retain, Size};
@@ -75,8 +76,11 @@ impl Config {
 
     fn open_spill_file(&self) -> Result<Option<SpillFile>> {
         let Some(directory) = self.spill_dir.as_ref().map(Path::new) else { return Ok(None) };
-        SpillFile::create(directory)
-            .map(Some)
-            .map_err(|error| Error::InvalidInput(format!("cannot spill to {directory:?}: {error}")))
+        SpillFile::create(directory).map(Some).map_err(|error| {
+            Error::InvalidInput(format!(
+                "cannot spill to {:?}: {error}",
+                excerpt(directory.display())
+            ))
+        })
     }
 }

@@ -7,6 +7,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
+use ebbtide::internal::excerpt;
 use ebbtide_k8s::{MAX_FILE_BYTES, Refusal, Source};
 use tempfile::TempPath;
 use walkdir::{DirEntry, WalkDir};
@@ -34,7 +35,7 @@ impl Input {
     }
 
     pub(super) fn tell(&self, message: impl Display) -> String {
-        inert(&format!("{}: {message}", self.name()))
+        inert(&format!("{}: {message}", excerpt(self.name())))
     }
 
     /// Reads it and passes it to `work`. If either fails, says why and returns nothing.

@@ -12,6 +12,8 @@ use ebbtide_k8s::{Rule, SizeLimit};
 
 use crate::failure::Failure;
 
+const MAX_CONTAINER_NAME_BYTES: usize = 63;
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Add a memory-backed /dev/shm where it is missing, and print the result
@@ -78,6 +80,9 @@ impl Overrides {
 
 fn container_name(text: &str) -> Result<String, &'static str> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-';
+    if text.len() > MAX_CONTAINER_NAME_BYTES {
+        return Err("a container's name has at most 63 characters");
+    }
     if text.is_empty() || !text.chars().all(is_allowed) {
         return Err("a container's name has only letters, digits and `-`. Give one per option");
     }

@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use clap::Args;
 use ebbtide::internal::{
-    Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment,
+    Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, excerpt,
+    report_attachment,
 };
 use summary::{SUMMARY_VARIABLE, Summary};
 
@@ -55,7 +56,8 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
         Some(address) if options.settings.are_given() => {
             return Err(Failure::BadInput(format!(
                 "--limit, --retain and --spill-dir are for a private store, but {SOCKET_VARIABLE} \
-                 names the one at {address}. Unset it, or drop the flags."
+                 names the one at {}. Unset it, or drop the flags.",
+                excerpt(address)
             )));
         }
         Some(_) => None,

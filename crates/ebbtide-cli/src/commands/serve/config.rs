@@ -1,19 +1,21 @@
 //! Reading a node's configuration. Every fault is reported with its line.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
+use std::process::Command;
 use std::str::FromStr;
 
-use ebbtide::internal::{Plan, Quota, SpillPlan, TenantPlan, parse_disk_size};
+use ebbtide::internal::{Plan, Quota, SpillPlan, TenantPlan, excerpt, parse_disk_size};
 use ebbtide::{Retain, Size};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use crate::failure::Failure;
+use crate::wording::{acts, echoed};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIN_LIMIT: Size = Size(1 << 20);
@@ -36,7 +38,7 @@ struct TenantTable {
     socket: Spanned<PathBuf>,
     reserve: Option<Spanned<Value>>,
     limit: Option<Spanned<Value>>,
-    uids: Option<Spanned<Vec<u32>>>,
+    uids: Option<Spanned<Vec<Spanned<Value>>>>,
 }
 
 #[derive(Deserialize)]
@@ -56,42 +58,30 @@ fn fault<T>(at: &Spanned<T>, what: impl Display) -> Fault {
 
 pub(super) fn read(path: &Path) -> Result<Plan, Failure> {
     let unreadable =
-        |why: &dyn Display| Failure::BadInput(format!("cannot read {}: {why}", path.display()));
-    let mut bytes = Vec::new();
+        |why: &dyn Display| Failure::BadInput(format!("cannot read {}: {why}", echoed(path)));
+    let mut text = String::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| unreadable(&error))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        .map_err(|error| match error.kind() {
+            ErrorKind::InvalidData => unreadable(&"it is not UTF-8 text. Save it as UTF-8."),
+            _ => unreadable(&error),
+        })?;
+    if text.len() as u64 > MAX_FILE_BYTES {
         return Err(unreadable(&format_args!("it is larger than {}", Size(MAX_FILE_BYTES))));
     }
     let absolute = std::path::absolute(path).map_err(|error| unreadable(&error))?;
-    let text = decode(&bytes);
     parse(&text, absolute.parent().unwrap_or(&absolute)).map_err(|Fault(span, what)| {
         let number = 1 + text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
-        let line: String = text.lines().nth(number - 1).unwrap_or("").chars().take(200).collect();
-        let [what, line] = [what, line].map(|text| text.replace(char::is_control, " "));
-        let quoted = format!("\n    {}", line.trim());
-        Failure::BadInput(format!("{}, line {number}: {what}{}", path.display(), quoted.trim_end()))
+        let line = excerpt(text.lines().nth(number - 1).unwrap_or("").trim());
+        let [what, line] = [what, line].map(|text| text.replace(acts, " "));
+        let quoted = format!("\n    {line}");
+        Failure::BadInput(format!("{}, line {number}: {what}{}", echoed(path), quoted.trim_end()))
     })
-}
-
-/// Takes what editors save: UTF-8 or UTF-16, a byte order mark, and any kind of line end. What
-/// cannot be decoded is harmless in a comment, and refused elsewhere.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    };
-    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
     let document: Document = toml::from_str(text).map_err(|error| {
-        let what = error.message().replace("unknown field", "unknown key");
+        let what = excerpt(error.message()).replace("unknown field", "unknown key");
         let span = error.span().unwrap_or(0..0);
         let hint =
             hint_for(text.get(span.start..).and_then(|rest| rest.lines().next()).unwrap_or(""));
@@ -169,18 +159,35 @@ fn tenant(
             format!("duplicate socket: tenant {} has it", other.name),
         ));
     }
-    let mut users = table.uids.as_ref().map(|uids| uids.as_ref().clone()).unwrap_or_default();
-    users.sort_unstable();
-    users.dedup();
-    if let Some(uids) =
-        table.uids.as_ref().filter(|_| users.is_empty() || users.contains(&u32::MAX))
-    {
-        return Err(fault(
-            uids,
-            "`uids` must list user ids. Leave it out for the server's own user.",
-        ));
-    }
+    let users = table.uids.as_ref().map_or(Ok(Vec::new()), users)?;
     Ok(TenantPlan { name: name.as_ref().clone(), socket, quota: quota(plan, table)?, users })
+}
+
+fn users(list: &Spanned<Vec<Spanned<Value>>>) -> Result<Vec<u32>, Fault> {
+    const RULE: &str =
+        "`uids` must list user ids or names. Leave it out for the server's own user.";
+    let (mut uids, mut names) = (BTreeSet::new(), BTreeSet::new());
+    for user in list.as_ref() {
+        let uid = match user.as_ref() {
+            Value::Integer(uid) => u32::try_from(*uid).ok(),
+            Value::String(name) if !names.insert(name) => continue,
+            Value::String(name) => Some(uid_of(name).map_err(|why| fault(user, why))?),
+            _ => None,
+        };
+        uids.insert(uid.filter(|uid| *uid != u32::MAX).ok_or_else(|| fault(user, RULE))?);
+    }
+    if uids.is_empty() { Err(fault(list, RULE)) } else { Ok(uids.into_iter().collect()) }
+}
+
+/// Asks `id`, since the static build cannot load the C library's modules for LDAP and the like.
+fn uid_of(name: &str) -> Result<u32, String> {
+    name.parse().or_else(|_| {
+        let (answer, name) = (Command::new("id").args(["-u", "--", name]).output(), excerpt(name));
+        let answer = answer.map_err(|error| format!("cannot run `id` for {name:?}: {error}"))?;
+        let uid = String::from_utf8_lossy(&answer.stdout).trim().parse().ok();
+        // Given no name, some versions answer for the caller.
+        uid.filter(|_| !name.is_empty()).ok_or(format!("this machine has no user named {name:?}"))
+    })
 }
 
 fn quota(plan: &Plan, table: &TenantTable) -> Result<Quota, Fault> {
@@ -189,7 +196,10 @@ fn quota(plan: &Plan, table: &TenantTable) -> Result<Quota, Fault> {
     if let Some(at) = table.limit.as_ref().filter(|_| limit > total) {
         return Err(fault(
             at,
-            format!("the tenant's limit ({limit}) is above the store's ({total})"),
+            format!(
+                "the tenant's limit ({limit}) is above the store's ({total}){}",
+                share_note(at)
+            ),
         ));
     }
     let Some(at) = &table.reserve else {
@@ -200,19 +210,32 @@ fn quota(plan: &Plan, table: &TenantTable) -> Result<Quota, Fault> {
         let sum = Size(reserve.0.saturating_add(total.0 - plan.pool_bytes()));
         return Err(fault(
             at,
-            format!("the reserves add up to {sum}, above the store's limit ({total})"),
+            format!(
+                "the reserves add up to {sum}, above the store's limit ({total}){}",
+                share_note(at)
+            ),
         ));
     }
     if reserve > limit {
         return Err(fault(
             at,
-            format!("the reserve ({reserve}) is above the tenant's limit ({limit})"),
+            format!(
+                "the reserve ({reserve}) is above the tenant's limit ({limit}){}",
+                share_note(at)
+            ),
         ));
     }
     if reserve.0 > 0 && reserve < MIN_LIMIT {
         return Err(too_small(at, reserve));
     }
     Ok(Quota { reserve_bytes: reserve.0, limit_bytes: limit.0 })
+}
+
+fn share_note(value: &Spanned<Value>) -> &'static str {
+    match value.as_ref().as_str().is_some_and(|text| text.contains('%')) {
+        true => ". A percentage is of the machine's memory, or the server's cgroup limit.",
+        false => "",
+    }
 }
 
 fn limit_of(value: &Spanned<Value>) -> Result<Size, Fault> {
@@ -248,13 +271,13 @@ fn quantity<T: FromStr<Err: Display>>(value: &Spanned<Value>) -> Result<T, Fault
 /// One spelling for each place, so that duplicates show and a reload knows a socket again.
 fn resolve(written: &Spanned<PathBuf>, directory: &Path) -> Result<PathBuf, Fault> {
     let text = written.as_ref().to_string_lossy();
-    let is_garbled = text.contains(|c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER);
+    let has_control = text.contains(char::is_control);
     let (Some(parent), Some(name)) = (written.as_ref().parent(), written.as_ref().file_name())
     else {
         return Err(fault(written, "expected a path that ends in a name"));
     };
-    if is_garbled || text.starts_with('~') || text.trim() != text {
-        let why = "a path must be UTF-8, with no control character, outer space or leading `~`";
+    if has_control || text.starts_with('~') || text.trim() != text {
+        let why = "a path must have no control character, outer space or leading `~`";
         return Err(fault(written, why));
     }
     let mut path = PathBuf::new();

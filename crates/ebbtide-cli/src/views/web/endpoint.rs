@@ -5,6 +5,8 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{io, thread};
 
+use ebbtide::internal::excerpt;
+
 use crate::failure::Failure;
 use crate::output::say;
 
@@ -51,7 +53,7 @@ impl Endpoint {
     pub(super) fn bind(&self) -> Result<TcpListener, Failure> {
         let bound = self.listen().and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) = bound.map_err(|error| {
-            let Self { host, port } = self;
+            let (host, port) = (excerpt(&self.host), self.port);
             Failure::BadInput(format!("--http: cannot listen on {host}, port {port}: {error}"))
         })?;
         let warning =

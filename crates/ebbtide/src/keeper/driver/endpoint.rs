@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
 
 use crate::error::Context;
+use crate::excerpt::excerpt;
 use crate::sys::{access, socket};
 use crate::{Error, Result};
 
@@ -32,7 +33,7 @@ pub(super) struct Endpoint {
 impl Endpoint {
     /// Replaces a dead store's socket. Of several that start at once, exactly one succeeds.
     pub(super) fn bind(path: &Path, users: &[u32]) -> Result<Self> {
-        let refuse = |why: &str| format!("cannot serve at {}: {why}", path.display());
+        let refuse = |why: &str| format!("cannot serve at {}: {why}", excerpt(path.display()));
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::PermissionDenied => Error::AccessDenied(refuse(&error.to_string())),
             io::ErrorKind::AddrInUse => {
