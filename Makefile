@@ -1,8 +1,7 @@
 # Needs Rust, Python 3.11 or later, and make. Everything else goes into .venv and target.
 PYTHON ?= python3
 BIN := .venv/bin
-# Without bytecode, Ray takes four times as long to start.
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest --durations=10
 # Every file, since the crates embed pages and policies. The folders, to notice a removal.
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
@@ -13,20 +12,28 @@ AREAS := $(sort $(patsubst tests/%/,test-%,$(dir $(wildcard tests/*/test_*.py)))
 PROFILE ?= dev
 TESTED := .venv/installed-$(PROFILE)
 
-.PHONY: demo test test-rust test-model $(AREAS) soak soak-guards fuzz packages lint lint-rust \
-	lint-python lint-imports bench gpu kubernetes wheel static dist install clean
+.PHONY: demo test test-others test-rust test-model $(AREAS) soak soak-guards fuzz packages \
+	lint lint-rust lint-python lint-imports bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
 # `make test` tries the same cases each time. A plain `cargo test` draws new ones.
 export PROPTEST_RNG_SEED ?= 0
+# Packages are compiled as far as they are imported. Without that, Ray takes four times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: install
 	$(BIN)/python examples/demo.py
 
-# Packages are installed while the compiler runs.
+# Runs two commands at once, and fails if either does.
+both = $(1) & $(2); second=$$?; wait $$! && exit $$second
+
+# The store's tests mostly wait, so the compiler gets the time that they leave.
 test: .venv/tools
-	$(MAKE) .venv/test & $(MAKE) test-rust $(TESTED); built=$$?; wait $$! && exit $$built
-	$(MAKE) test-store test-command
+	+$(call both,$(MAKE) .venv/test,$(MAKE) $(TESTED))
+	+$(call both,nice -n 19 $(MAKE) test-rust CARGO_TEST_FLAGS=--no-run,$(MAKE) test-store)
+	$(MAKE) test-command test-rust
+
+test-others: $(filter-out test-store test-command test-ray,$(AREAS))
 
 test-rust:
 	cargo test --locked $(CARGO_TEST_FLAGS)
@@ -50,13 +57,13 @@ fuzz: .venv/bin/cargo-fuzz
 .venv/bin/cargo-fuzz: | .venv/tools
 	cargo install --quiet --locked --debug --root .venv cargo-fuzz@0.13.2
 
-# These judge deadlines and the machine's memory, so nothing runs beside them.
+# These judge deadlines and the machine's memory, so no other test runs beside them.
 ALONE := tests/store/promises tests/command/memory
 JOBS ?= 2
 
 $(AREAS): test-%: $(TESTED) .venv/test
 	$(if $(filter tests/$*/%,$(ALONE)),$(PYTEST) $(filter tests/$*/%,$(ALONE)))
-	$(PYTEST) -n $(JOBS) --dist loadfile --no-loadscope-reorder $(addprefix --ignore=,$(ALONE)) tests/$*
+	$(PYTEST) -n $(JOBS) --dist loadfile $(addprefix --ignore=,$(ALONE)) tests/$*
 
 $(filter-out test-store test-command,$(AREAS)): .venv/dev
 test-loaders: .venv/oldest/installed
@@ -157,7 +164,7 @@ install: .venv/installed-release
 
 # Apart, because it brings JAX, which Grain would then load in every test.
 .venv/pathways/installed: | .venv/tools
-	$(INSTALL) --no-compile-bytecode --target $(@D) 'pathwaysutils[gke]==0.1.14'
+	$(INSTALL) --target $(@D) 'pathwaysutils[gke]==0.1.14'
 	touch $@
 
 # Plasma and Vineyard need other versions of NumPy and Arrow, so they lie apart.

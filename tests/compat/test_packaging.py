@@ -23,7 +23,11 @@ def assert_installs(tmp_path, requirement):
     # Reusing the checkout's builds of the dependencies saves minutes.
     target = os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))
     install = [scripts / "pip", "install", "--quiet", "--no-compile", requirement]
-    run(install, env={"CARGO_TARGET_DIR": target}, cwd=tmp_path, timeout=1100)
+    # Optimising our own crates again would take as long. Unoptimised, they also lie apart there.
+    crates = [path.parent.name for path in ROOT.glob("crates/*/Cargo.toml")]
+    quick = [f"--config=profile.release.package.{crate}.opt-level=0" for crate in crates]
+    environment = {"CARGO_TARGET_DIR": target, "MATURIN_PEP517_ARGS": " ".join(quick)}
+    run(install, env=environment, cwd=tmp_path, timeout=1100)
     command = [scripts / "ebbtide", "run", "--", scripts / "python", "-c", PROGRAM]
     result = run(command, env={"PATH": "/nowhere", "PYTHONPATH": ""}, cwd=tmp_path)
     assert (result.stdout, result.stderr) == ("{'a': array([0, 1, 2])}\n", "")
