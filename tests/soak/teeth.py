@@ -14,8 +14,7 @@ from pathlib import Path
 from soak.guards import GUARDS, MODELS, VARIABLE
 from support import ROOT
 
-SCRATCH = ROOT / "target" / "soak"
-PACKAGE = SCRATCH / "package"
+PACKAGE, LOOM = ROOT / "target" / "soak", ROOT / "target" / "loom"
 FEATURE = "--features=ebbtide/soak-guards"
 ON_TOP = ["census", "cli", "python"]
 # A leak shows only at the end of a round, so a short soak comes first.
@@ -27,7 +26,7 @@ CONTROL = "none"
 def build():
     shutil.rmtree(PACKAGE, ignore_errors=True)
     maturin = [Path(sys.executable).with_name("maturin"), "build", "--quiet", "--locked"]
-    options = ["--interpreter", sys.executable, "--target-dir", SCRATCH / "build", "--out", PACKAGE]
+    options = ["--interpreter", sys.executable, "--out", PACKAGE]
     options.append(FEATURE)
     # Optimising these would take most of the time.
     options += [f"--config=profile.dev.package.ebbtide-{crate}.opt-level=0" for crate in ON_TOP]
@@ -55,7 +54,7 @@ def soak_fault(name):
 
 
 def model_fault(guard):
-    test = ["cargo", "test", "--locked", "-p", "ebbtide", "--lib", "--target-dir", SCRATCH / "loom"]
+    test = ["cargo", "test", "--locked", "-p", "ebbtide", "--lib", "--target-dir", LOOM]
     model = MODELS[guard]
     test += [FEATURE, f"table::model::{model}"]
     control, result = (run_without(n, test, RUSTFLAGS="--cfg loom") for n in (CONTROL, guard))
