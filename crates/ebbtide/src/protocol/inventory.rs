@@ -67,7 +67,7 @@ impl Inventory {
     pub const MAX_OBJECTS: usize = 80;
     pub const MAX_NAME_BYTES: usize = 256;
     pub const MAX_ORIGIN_BYTES: usize = 100;
-    pub const MAX_HOLDERS: usize = 16;
+    pub const MAX_HOLDERS: usize = 8;
 
     /// Adds up the pages that `fetch` gives for each starting slot.
     pub(crate) fn gather<E>(
