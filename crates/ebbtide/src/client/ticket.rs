@@ -144,7 +144,12 @@ impl Scope {
         let (session, scope) = (self.0.session(), self.0.id());
         session.check_own(object)?;
         let object = object.id();
-        if let Some(serial) = session.slot(object)?.issue_ticket(scope) {
+        let slot = session.slot(object)?;
+        if let Some(serial) = slot.issue_ticket(scope) {
+            // A store that ends takes back what has only refs, so the sender must go another way.
+            if !slot.state().is_sealed(object.generation()) {
+                return Err(Error::keeper_died());
+            }
             return Ok(Ticket { object, kept_under: ObjectId(0), serial });
         }
         match session.call(&Request::IssueTicket { object, scope }, deadline)? {

@@ -35,7 +35,15 @@ struct RobustList {
 
 /// The word is marked when this is dropped, or when the process dies in any way.
 pub(crate) struct DeathMark {
+    shared: Arc<SharedWords>,
+    index: usize,
     _keep_thread: mpsc::Sender<()>,
+}
+
+impl Drop for DeathMark {
+    fn drop(&mut self) {
+        self.shared.words()[self.index].store(OWNER_DIED, SeqCst);
+    }
 }
 
 /// Makes word `index` a robust futex, so that others learn of our death without a system call.
@@ -45,8 +53,9 @@ pub(crate) struct DeathMark {
 pub(crate) fn mark_at_death(shared: Arc<SharedWords>, index: usize) -> io::Result<DeathMark> {
     let (keep_thread, until_dropped) = mpsc::channel::<()>();
     let (registered, when_registered) = mpsc::channel::<()>();
+    let mapped = shared.clone();
     thread::Builder::new().name("death-mark".into()).spawn(move || {
-        let word = &shared.words()[index];
+        let word = &mapped.words()[index];
         // Leaked, because the kernel reads them after this closure has returned.
         let entry = Box::leak(Box::new(ptr::null::<RobustList>()));
         let futex_offset = word.as_ptr() as isize - ptr::from_ref(entry) as isize;
@@ -59,8 +68,7 @@ pub(crate) fn mark_at_death(shared: Arc<SharedWords>, index: usize) -> io::Resul
         unsafe { libc::syscall(libc::SYS_set_robust_list, *entry, size_of::<RobustList>()) };
         drop(registered);
         let _ = until_dropped.recv();
-        word.store(OWNER_DIED, SeqCst);
     })?;
     let _ = when_registered.recv();
-    Ok(DeathMark { _keep_thread: keep_thread })
+    Ok(DeathMark { shared, index, _keep_thread: keep_thread })
 }

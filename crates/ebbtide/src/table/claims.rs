@@ -63,6 +63,18 @@ impl Slot<'_> {
             .is_some_and(|marked| self.commit(marked, State::new(seen.generation(), Phase::Vacant)))
     }
 
+    /// For the keeper of a store that is ending: empties the slot unless it has a view or a ticket.
+    /// Refs stay behind, and can no longer become either.
+    pub(crate) fn revoke(self) -> bool {
+        let seen = self.state();
+        let marked = seen.marked_by(MemberId::KEEPER);
+        let revoked = State(State::new(seen.generation(), Phase::Vacant).0 | State::ADOPTED);
+        self.commit(seen, marked)
+            && !self.is_viewed()
+            && !self.has_ticket()
+            && self.commit(marked, revoked)
+    }
+
     /// For the keeper: stops the producer from recycling this generation's block.
     pub(crate) fn adopt_if(self, is_expected: impl Fn(State) -> bool) -> bool {
         self.update(|state| is_expected(state).then(|| State(state.unmarked().0 | State::ADOPTED)))

@@ -10,6 +10,7 @@
 mod holds;
 mod members;
 mod queue;
+mod revoking;
 mod spills;
 
 use std::cell::{Cell, RefCell};

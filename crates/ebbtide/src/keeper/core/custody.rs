@@ -51,6 +51,14 @@ impl Custody {
         }
     }
 
+    pub(super) fn holds_any_in(&self, slot: u32) -> bool {
+        self.counts.range(ObjectId::new(slot, 0)..ObjectId::new(slot + 1, 0)).next().is_some()
+    }
+
+    pub(super) fn nested_in(&self, slot: u32) -> &[ObjectId] {
+        self.nested.get(&slot).map_or(&[], Vec::as_slice)
+    }
+
     /// Lets go of all that was held on behalf of an object that has just been freed.
     pub(super) fn release_dependants(&mut self, table: Table<'_>, freed: ObjectId, is_scope: bool) {
         let mut dependants = self.nested.remove(&freed.slot()).unwrap_or_default();

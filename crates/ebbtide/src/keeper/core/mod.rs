@@ -9,6 +9,7 @@ mod ages;
 mod budget;
 mod custody;
 mod disk;
+mod ending;
 mod ledger;
 mod names;
 mod origins;

@@ -92,6 +92,12 @@ impl<H: Host> Keeper<'_, H> {
         true
     }
 
+    pub(super) fn delete_all_names(&mut self) {
+        for entry in std::mem::take(&mut self.names).entries.into_values() {
+            self.custody.release(self.table, entry.object);
+        }
+    }
+
     pub(super) fn expire_names(&mut self) {
         while let Some((_, name)) = self.names.expiries.first().filter(|(at, _)| *at <= self.now) {
             self.delete_name(&name.clone());

@@ -57,6 +57,7 @@ pub(super) struct Spills {
     pressure: Option<(Millis, u64)>,
     pub last_peek: u64,
     pub peeks_running: usize,
+    is_stopped: bool,
 }
 
 impl<'t, H: Host> Keeper<'t, H> {
@@ -72,6 +73,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             pressure: None,
             last_peek: 0,
             peeks_running: 0,
+            is_stopped: false,
         });
     }
 
@@ -88,6 +90,23 @@ impl<'t, H: Host> Keeper<'t, H> {
     /// Whether the host is using the slot's block.
     pub(super) fn is_in_transfer(&self, index: u32) -> bool {
         self.spill_record(index).is_some_and(|r| !matches!(r.stage, Stage::Away | Stage::Copied))
+    }
+
+    pub(super) fn is_transferring(&self) -> bool {
+        let mut slots = self.spills.iter().flat_map(|spills| spills.records.keys());
+        slots.any(|index| self.is_in_transfer(*index))
+    }
+
+    /// Nothing could bring them back any more, so those that are leaving stay.
+    pub(super) fn stop_spilling(&mut self) {
+        let Some(spills) = &mut self.spills else { return };
+        (spills.is_stopped, spills.leaving_bytes) = (true, 0);
+        for (index, record) in spills.records.iter_mut().filter(|(_, r)| r.stage == Stage::Leaving) {
+            record.stage = Stage::Staying;
+            if let Some((slot, block)) = self.table.slot(*index).zip(self.ledger.get(*index)) {
+                slot.restore(block.offset);
+            }
+        }
     }
 
     pub(super) fn leaving_bytes(&self) -> u64 {
@@ -164,6 +183,9 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     /// Spills until `wanted_bytes` are free or on their way to it, counting `room_bytes`.
     pub(super) fn spill_until(&mut self, wanted_bytes: u64, room_bytes: u64) {
+        if self.spills.as_ref().is_none_or(|spills| spills.is_stopped) {
+            return;
+        }
         let free_bytes = self.space.aging_bytes() + self.space.returning_bytes();
         let wanted_bytes = wanted_bytes.saturating_sub(room_bytes).saturating_sub(free_bytes);
         let mut obstacle = None;

@@ -187,12 +187,4 @@ impl<H: Host> Keeper<'_, H> {
         let bytes = (self.host.arena_backed_bytes() + table_bytes).saturating_sub(allowed_bytes);
         if bytes > OVERDRAFT_BYTES.max(allowed_bytes / 8) { bytes } else { 0 }
     }
-
-    /// The last step of a store whose members may live on: all that they do not hold goes back.
-    pub(crate) fn wind_up(&mut self) {
-        self.trim();
-        self.arena_reach = self.space.arena_bytes();
-        self.punch_again();
-        self.flush_punches();
-    }
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod custody;
+mod ending;
 mod hostile;
 mod origins;
 mod pins;

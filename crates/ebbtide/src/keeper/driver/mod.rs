@@ -44,6 +44,9 @@ const FIRST_CLIENT: ClientId = 4;
 const MAX_CONNECTIONS: usize = 4 * MAX_MEMBERS;
 /// Descriptors kept free for reading `/proc` and the cgroup's files.
 const SPARE_DESCRIPTORS: u64 = 32;
+const LAST_TRANSFERS_TIMEOUT: Duration = Duration::from_secs(2);
+/// Punching can take a second for each GiB. Kubernetes kills a process 30 s after its SIGTERM.
+const WIND_UP_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Clone, Copy)]
 enum Lifetime<'a> {
@@ -85,7 +88,7 @@ fn keep_in(
     secret: Option<Secret>,
     lifetime: Lifetime<'_>,
 ) -> Result<()> {
-    let _death_mark =
+    let death_mark =
         futex::mark_at_death(files.words.clone(), KEEPER_WORD).context("start a thread")?;
     let host = Linux::new(&files)?;
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll instance")?;
@@ -118,11 +121,16 @@ fn keep_in(
         driver.keeper.enable_spilling(SpillFile::max_bytes());
         driver.keeper.set_spill_limit(config.spill_limit_bytes);
     }
-    let Lifetime::Tenant(lease) = lifetime else { return driver.run(lifetime) };
-    driver.started = lease.started;
-    driver.keeper.become_tenant(&lease.name, lease.open_share());
-    let outcome = if driver.read_lease(lease) { driver.run(lifetime) } else { Ok(()) };
-    driver.keeper.wind_up();
+    let mut has_terms = true;
+    if let Lifetime::Tenant(lease) = lifetime {
+        driver.started = lease.started;
+        driver.keeper.become_tenant(&lease.name, lease.open_share());
+        has_terms = driver.read_lease(lease);
+    }
+    let outcome = if has_terms { driver.run(lifetime) } else { Ok(()) };
+    // First, so that a member that misses an object also finds the reason.
+    drop(death_mark);
+    driver.wind_up();
     outcome
 }
 
@@ -185,6 +193,25 @@ impl Driver<'_> {
             if (is_due || had_clients) && self.is_over(lifetime) {
                 return Ok(());
             }
+        }
+    }
+
+    /// Members keep the files alive, so what they can no longer reach is punched out.
+    fn wind_up(&mut self) {
+        self.connections.clear();
+        self.keeper.stop_serving();
+        self.await_host(LAST_TRANSFERS_TIMEOUT);
+        self.keeper.wind_up();
+        self.await_host(WIND_UP_TIMEOUT);
+    }
+
+    fn await_host(&mut self, timeout: Duration) {
+        let began = Instant::now();
+        while self.keeper.awaits_host()
+            && let Some(left) = timeout.checked_sub(began.elapsed())
+        {
+            let _ = sys::socket::wait_readable(self.keeper.host.bell(), left);
+            self.finish_work();
         }
     }
 

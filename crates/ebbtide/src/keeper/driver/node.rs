@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use ebbtide_memory::Gauge;
 
-use super::connection_limit;
 use super::endpoint::Endpoint;
 use super::tenant::{Premises, Tenant, Terms};
+use super::{WIND_UP_TIMEOUT, connection_limit};
 use crate::keeper::Config;
 use crate::keeper::core::{Budget, Quota};
 use crate::{Error, Result, Retain, Size};
 
+/// A store that a reload ends goes on giving its memory back after this.
 const END_TIMEOUT: Duration = Duration::from_secs(2);
 /// A welcome carries two descriptors, which count against our limit until they are received.
 const DESCRIPTORS_PER_CONNECTION: u64 = 2;
@@ -130,7 +131,7 @@ impl Node {
         ended.extend(
             removed.map(|old| (old.plan.name, old.tenant, "its socket is no longer listed")),
         );
-        end_all(ended.iter().map(|(_, tenant, _)| tenant));
+        end_all(ended.iter().map(|(_, tenant, _)| tenant), END_TIMEOUT);
         for (name, _, why) in &ended {
             (self.log)(&format!("the store of tenant {name} has ended: {why}"));
         }
@@ -179,14 +180,14 @@ enum Prepared {
     New(Tenant, Endpoint),
 }
 
-fn end_all<'a>(tenants: impl Iterator<Item = &'a Tenant> + Clone) {
+fn end_all<'a>(tenants: impl Iterator<Item = &'a Tenant> + Clone, timeout: Duration) {
     tenants.clone().for_each(Tenant::end);
-    let deadline = Instant::now() + END_TIMEOUT;
+    let deadline = Instant::now() + timeout;
     tenants.for_each(|tenant| tenant.await_end(deadline));
 }
 
 impl Drop for Node {
     fn drop(&mut self) {
-        end_all(self.running.values().map(|running| &running.tenant));
+        end_all(self.running.values().map(|running| &running.tenant), WIND_UP_TIMEOUT);
     }
 }
