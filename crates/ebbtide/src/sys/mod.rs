@@ -5,6 +5,7 @@ mod bell;
 mod copy;
 mod file;
 pub(crate) mod futex;
+pub(crate) mod heap;
 mod huge_pages;
 mod mapping;
 mod presence;

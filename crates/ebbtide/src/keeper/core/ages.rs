@@ -19,6 +19,10 @@ pub(super) struct Ages {
 }
 
 impl Ages {
+    pub(super) fn len(&self) -> usize {
+        self.pieces.len()
+    }
+
     pub(super) fn insert(&mut self, piece: Range<u64>, used_at: Millis) {
         if !piece.is_empty() {
             self.pieces.insert(piece.start, (piece.end, used_at));

@@ -1,6 +1,6 @@
 //! Holds that the keeper takes as member 0, for names, containers, tickets and jobs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use super::{Host, Keeper, Millis};
 use crate::protocol::{Nonce, Refusal};
@@ -28,7 +28,7 @@ pub(super) struct Custody {
     /// By scope and serial number.
     tickets: BTreeMap<(ObjectId, u64), ObjectId>,
     last_serial: u64,
-    jobs: HashMap<Nonce, JobScope>,
+    jobs: BTreeMap<Nonce, JobScope>,
 }
 
 impl Custody {
@@ -39,6 +39,10 @@ impl Custody {
 
     pub(super) fn nested_in(&self, container_slot: u32) -> &[ObjectId] {
         self.nested.get(&container_slot).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.total
     }
 
     pub(super) fn release(&mut self, table: Table<'_>, object: ObjectId) {
@@ -53,10 +57,6 @@ impl Custody {
 
     pub(super) fn holds_any_in(&self, slot: u32) -> bool {
         self.counts.range(ObjectId::new(slot, 0)..ObjectId::new(slot + 1, 0)).next().is_some()
-    }
-
-    pub(super) fn nested_in(&self, slot: u32) -> &[ObjectId] {
-        self.nested.get(&slot).map_or(&[], Vec::as_slice)
     }
 
     /// Lets go of all that was held on behalf of an object that has just been freed.

@@ -76,6 +76,7 @@ pub(super) struct Ledger {
     open: BTreeSet<u32>,
     /// Empty groups whose pages are still backed, and since when.
     emptied: BTreeMap<u32, Millis>,
+    granted: usize,
 }
 
 fn place(slot: u32) -> (usize, usize) {
@@ -85,7 +86,11 @@ fn place(slot: u32) -> (usize, usize) {
 impl Ledger {
     pub(super) fn new(slots: u32) -> Self {
         let max_groups = (slots / GROUP_SLOTS) as usize;
-        Self { groups: Vec::new(), max_groups, open: BTreeSet::new(), emptied: BTreeMap::new() }
+        Self { groups: Vec::new(), max_groups, open: BTreeSet::new(), emptied: BTreeMap::new(), granted: 0 }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.granted
     }
 
     pub(super) fn group_count(&self) -> usize {
@@ -154,6 +159,7 @@ impl Ledger {
         let position = group.blocks.iter().position(Option::is_none)?;
         group.blocks[position] = Some(block);
         group.granted += 1;
+        self.granted += 1;
         group.generation += 1;
         let id = ObjectId::new(number * GROUP_SLOTS + position as u32, group.generation);
         self.emptied.remove(&number);
@@ -169,6 +175,7 @@ impl Ledger {
             group.generation = group.generation.max(last.generation());
         }
         group.granted -= 1;
+        self.granted -= 1;
         if group.granted == 0 {
             group.blocks = Vec::new();
             self.emptied.insert(number as u32, now);

@@ -10,6 +10,7 @@ mod budget;
 mod custody;
 mod disk;
 mod ending;
+mod heap;
 mod ledger;
 mod names;
 mod origins;
@@ -37,6 +38,7 @@ pub use budget::Quota;
 pub(crate) use budget::{Budget, Share};
 use custody::Custody;
 pub(crate) use disk::{Transfer, Transferred};
+use heap::Heap;
 use ledger::Ledger;
 use names::Names;
 use origins::Origins;
@@ -81,6 +83,8 @@ pub(crate) trait Host {
     /// Of the keeper's own cgroup and the machine.
     fn headroom_bytes(&self) -> u64;
     fn pid(&self) -> u32;
+    /// Gives the keeper's own free memory back.
+    fn trim_heap(&mut self);
     /// Must not block. The driver hands `punch` back to [`Keeper::punched`].
     fn start_punch(&mut self, punch: Punch);
     /// Must not block either.
@@ -117,6 +121,7 @@ pub(crate) struct Keeper<'t, H> {
     punches_started: u64,
     punches_running: u64,
     audit: Audit,
+    heap: Heap,
     /// Nothing beyond this offset has ever been granted.
     arena_reach: u64,
     ticked_at: Millis,
@@ -163,6 +168,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             punches_started: 0,
             punches_running: 0,
             audit: Audit::default(),
+            heap: Heap::default(),
             arena_reach: 0,
             ticked_at: 0,
             probed_at: 0,
@@ -177,6 +183,7 @@ impl<'t, H: Host> Keeper<'t, H> {
     /// Each request gets one reply, now or after a later call.
     pub(crate) fn handle(&mut self, now: Millis, client: ClientId, request: Request) {
         self.now = now;
+        self.heap.note(self.record_count());
         self.expire_names();
         let names_something = matches!(request, Request::SetName { .. });
         match self.answer(client, request) {
@@ -278,6 +285,7 @@ impl<'t, H: Host> Keeper<'t, H> {
     pub(crate) fn tick(&mut self, now: Millis) {
         let is_routine = now / BUSY_TICK_MS != self.ticked_at / BUSY_TICK_MS;
         (self.now, self.ticked_at) = (now, now);
+        self.heap.note(self.record_count());
         self.expire_names();
         if is_routine {
             // A probe costs more with each member, so with hundreds it is made less often.
@@ -298,9 +306,19 @@ impl<'t, H: Host> Keeper<'t, H> {
             self.yield_to_pressure();
             self.inspect();
             self.audit();
+            if self.heap.is_due_for_trim(now, self.record_count()) {
+                self.host.trim_heap();
+            }
         }
         self.give_way(is_routine);
         self.serve_waiters();
+    }
+
+    /// Stands for the size of the heap. All other collections go with one of these, or are small.
+    fn record_count(&self) -> u64 {
+        let queued = self.idle.len() + self.oversized.len();
+        let listed = self.ledger.len() + self.space.piece_count() + queued;
+        listed as u64 + self.custody.len() + self.names.weight()
     }
 
     pub(crate) fn member_count(&self) -> usize {

@@ -36,6 +36,11 @@ impl Names {
         self.entries.len()
     }
 
+    /// Their number, with a long one counting as several.
+    pub(super) fn weight(&self) -> u64 {
+        self.bytes / OVERHEAD_BYTES
+    }
+
     pub(super) fn lookup(&self, name: &str) -> Option<ObjectId> {
         self.entries.get(name).map(|entry| entry.object)
     }

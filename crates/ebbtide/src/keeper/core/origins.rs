@@ -17,6 +17,10 @@ pub(super) struct Origins {
 }
 
 impl Origins {
+    pub(super) fn forget(&mut self, slot: u32) {
+        self.by_slot.remove(&slot);
+    }
+
     pub(super) fn of(&self, object: ObjectId) -> Option<String> {
         let (noted, origin) = self.by_slot.get(&object.slot())?;
         (*noted == object).then(|| origin.to_string())

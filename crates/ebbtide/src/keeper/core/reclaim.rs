@@ -126,6 +126,7 @@ impl<'t, H: Host> Keeper<'t, H> {
         }
         let Some(block) = self.ledger.vacate(self.now, id) else { return };
         self.custody.release_dependants(self.table, id, block.is_scope);
+        self.origins.forget(id.slot());
         freed.ended_a_scope |= block.is_scope;
         self.forget_spill(id.slot(), block.turn);
         for range in [Some(block.range()), self.margins.remove(&id.slot())].into_iter().flatten() {
@@ -217,8 +218,8 @@ fn pop_due(agenda: &mut Agenda, now: Millis, age_ms: Millis) -> Option<(Millis, 
         return None;
     }
     let entry = agenda.pop_front();
-    if agenda.is_empty() {
-        agenda.shrink_to(1024);
+    if agenda.len() < agenda.capacity() / 4 {
+        agenda.shrink_to(1024.max(2 * agenda.len()));
     }
     entry
 }

@@ -65,6 +65,10 @@ impl Space {
         &self.free
     }
 
+    pub(super) fn piece_count(&self) -> usize {
+        self.free.len() + self.ages.len()
+    }
+
     pub(super) fn base_retention_ms(&self) -> Millis {
         self.retention.base_ms()
     }

@@ -82,6 +82,7 @@ pub(super) struct Linux {
 impl Linux {
     /// Punching has its own thread, because a writer can hold the file's lock for half a second.
     pub(super) fn new(files: &Files) -> Result<Self> {
+        sys::heap::keep_small();
         let bell = Bell::new().context("create an eventfd")?;
         let start =
             |file| Spiller::start(file, files.arena.as_fd(), files.welcome.arena_bytes, &bell);
@@ -153,6 +154,10 @@ impl Host for Linux {
 
     fn pid(&self) -> u32 {
         std::process::id()
+    }
+
+    fn trim_heap(&mut self) {
+        sys::heap::trim();
     }
 
     fn start_punch(&mut self, punch: Punch) {

@@ -199,6 +199,8 @@ impl Host for Kernel<'_> {
         1
     }
 
+    fn trim_heap(&mut self) {}
+
     fn start_punch(&mut self, punch: Punch) {
         for hole in &punch.arena {
             assert!(hole.start % PAGE == 0 && hole.end % PAGE == 0, "{hole:?} splits a page");
