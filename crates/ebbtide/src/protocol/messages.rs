@@ -1,6 +1,7 @@
 //! The messages. A member sends `Hello`, hears `Challenge`, sends `Join` and hears `Welcome`.
 //! After that each request has one reply. The keeper never speaks first.
 
+use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -206,6 +207,22 @@ pub(crate) struct Shortage {
     pub hopeless: bool,
     /// Why spilling has not made room.
     pub disk: Option<DiskFault>,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let room = Size(self.room_bytes);
+        match self.limit {
+            Limit::Store { bytes } => write!(f, "the store's limit ({}) leaves {room}", Size(bytes)),
+            Limit::Tenant { bytes } => {
+                write!(f, "the tenant's limit ({}) leaves {room}", Size(bytes))
+            }
+            Limit::Pool { .. } => write!(f, "the memory that tenants share leaves {room}"),
+            Limit::Headroom => write!(f, "the container or the machine leaves {room}"),
+            Limit::Objects { count } => write!(f, "the store has its limit of {count} objects"),
+            Limit::Arena { .. } => write!(f, "the store's address range has no gap that large"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

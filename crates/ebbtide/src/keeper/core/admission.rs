@@ -34,6 +34,10 @@ pub(super) fn cost_bytes(request: &Allocation, page_bytes: u64) -> u64 {
     request.block_bytes.saturating_add(page_bytes + TABLE_GROWTH_BYTES)
 }
 
+fn short(limit: Limit, room_bytes: u64) -> Shortage {
+    Shortage { limit, room_bytes, hopeless: false, disk: None }
+}
+
 impl<H: Host> Keeper<'_, H> {
     /// Tries ever more intrusive ways to find room. A shortage may end when a punch does.
     pub(super) fn allocate(
@@ -64,7 +68,7 @@ impl<H: Host> Keeper<'_, H> {
             return Ok(grant);
         }
         self.grant_cold(member, request, 1)
-            .inspect_err(|shortage| self.make_room(request, shortage))
+            .inspect_err(|shortage| self.make_room(cost_bytes(request, self.space.page_bytes()), shortage))
     }
 
     fn refuse_if_hopeless(&self, request: &Allocation) -> Result<(), Shortage> {
@@ -121,7 +125,6 @@ impl<H: Host> Keeper<'_, H> {
         request: &Allocation,
         count: u64,
     ) -> Result<Grant, Shortage> {
-        let short = |limit, room_bytes| Shortage { limit, room_bytes, hopeless: false, disk: None };
         if !self.ledger.has_vacancy() {
             return Err(short(Limit::Objects { count: self.ledger.capacity() }, 0));
         }
@@ -193,20 +196,43 @@ impl<H: Host> Keeper<'_, H> {
         Some(id)
     }
 
-    /// No limit on memory refuses a scope its slot, so that a job can join a store that is full.
-    pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Refusal> {
-        if !self.ledger.has_vacancy() {
-            self.gather();
+    /// Makes sure of a slot for a scope. That costs nothing unless the table has to grow.
+    fn admit_scope(&mut self) -> Result<(), Shortage> {
+        if self.book_slot().is_ok() {
+            return Ok(());
         }
-        self.grant_slot(Block::new(0, 0, member, Payer::default()), false).ok_or_else(|| {
-            Refusal::Full(format!("the store has its limit of {} objects", self.ledger.capacity()))
-        })
+        self.gather();
+        self.book_slot().inspect_err(|shortage| self.make_room(self.scope_cost_bytes(), shortage))
+    }
+
+    /// Less than a grant leaves free, so that a job can join a store that is full of objects.
+    pub(super) fn scope_cost_bytes(&self) -> u64 {
+        (3 * self.space.page_bytes()).min(TABLE_GROWTH_BYTES)
+    }
+
+    fn book_slot(&self) -> Result<(), Shortage> {
+        if !self.ledger.has_vacancy() {
+            return Err(short(Limit::Objects { count: self.ledger.capacity() }, 0));
+        }
+        if self.ledger.can_grant_in_place(1) {
+            return Ok(());
+        }
+        let own = self.limit_bytes.map(|b| (self.own_limit(b), b.saturating_sub(self.used_bytes())));
+        let mut limits = own.into_iter().chain([(Limit::Headroom, self.host.headroom_bytes())]);
+        let bytes = self.scope_cost_bytes();
+        let booked = limits.find(|(_, room)| *room < bytes).map_or_else(|| self.borrow(bytes), Err);
+        booked.map_err(|(limit, room_bytes)| short(limit, room_bytes))
+    }
+
+    pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Shortage> {
+        self.admit_scope()?;
+        let scope = self.grant_slot(Block::new(0, 0, member, Payer::default()), false);
+        scope.ok_or(short(Limit::Objects { count: self.ledger.capacity() }, 0))
     }
 
     /// Warm memory in the wrong places is given back, to be backed again in the right one.
-    fn make_room(&mut self, request: &Allocation, shortage: &Shortage) {
+    fn make_room(&mut self, wanted: u64, shortage: &Shortage) {
         if self.space.returning_bytes() == 0 && shortage.limit.is_on_memory() {
-            let wanted = cost_bytes(request, self.space.page_bytes());
             self.punch_stuck();
             self.space.evict(wanted.saturating_sub(shortage.room_bytes), &mut self.to_punch);
             self.return_table_pages(0);

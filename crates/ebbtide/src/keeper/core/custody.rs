@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Host, Keeper, Millis};
-use crate::protocol::{Nonce, Refusal};
+use crate::protocol::{Nonce, Refusal, Shortage};
 use crate::sys::process::ProcessId;
 use crate::table::{Hold, MemberId, ObjectId, Phase, Table};
 
@@ -133,16 +133,16 @@ impl<H: Host> Keeper<'_, H> {
         Some(ObjectId::new(slot, self.table.slot(slot)?.state().generation()))
     }
 
-    pub(super) fn job_scope(&mut self, job: Nonce, root: ProcessId) -> Result<ObjectId, Refusal> {
+    pub(super) fn job_scope(&mut self, job: Nonce, root: ProcessId) -> Result<Option<ObjectId>, Shortage> {
         if let Some(known) = self.custody.jobs.get(&job).map(|job| job.scope)
             && self
                 .table
                 .slot(known.slot())
                 .is_some_and(|s| s.state().is_sealed(known.generation()))
         {
-            return Ok(known);
+            return Ok(Some(known));
         }
-        let scope = self.open_own_scope()?;
+        let Some(scope) = self.open_own_scope()? else { return Ok(None) };
         self.custody.counts.insert(scope, 1);
         self.custody.total += 1;
         // A root in another PID namespace cannot be watched; the job's members then decide.
@@ -150,11 +150,11 @@ impl<H: Host> Keeper<'_, H> {
         self.custody
             .jobs
             .insert(job, JobScope { scope, root, held_until: Some(self.now + JOB_GRACE_MS) });
-        Ok(scope)
+        Ok(Some(scope))
     }
 
     /// A claim fails while the taker of a stale id has its bit on the slot, so try others.
-    fn open_own_scope(&mut self) -> Result<ObjectId, Refusal> {
+    fn open_own_scope(&mut self) -> Result<Option<ObjectId>, Shortage> {
         for _ in 0..SCOPE_TRIES {
             let granted = self.open_scope(MemberId::KEEPER)?;
             if let Some(slot) = self.granted_slot(granted.slot())
@@ -162,10 +162,10 @@ impl<H: Host> Keeper<'_, H> {
             {
                 slot.seal(MemberId::KEEPER);
                 slot.release(MemberId::KEEPER, Hold::View);
-                return Ok(ObjectId::new(granted.slot(), granted.generation() + 1));
+                return Ok(Some(ObjectId::new(granted.slot(), granted.generation() + 1)));
             }
         }
-        Err(Refusal::ObjectGone)
+        Ok(None)
     }
 
     pub(super) fn release_ended_jobs(&mut self) {

@@ -49,7 +49,7 @@ pub(crate) use returning::Punch;
 use space::Space;
 use spilling::Spills;
 use tenancy::{Bounds, Tenancy};
-use waiting::{Awaited, Waiter};
+use waiting::{Awaited, Need, Waiter};
 
 use super::Config;
 use crate::guards::Guard;
@@ -201,7 +201,7 @@ impl<'t, H: Host> Keeper<'t, H> {
         Ok(Some(match request {
             Request::Allocate(request) => {
                 let (member, wait_ms) = (admission::check(&request)?, request.wait_ms);
-                let room = Awaited::Room { member, request, has_appealed: false };
+                let room = Awaited::Room { need: Need::Blocks(member, request), has_appealed: false };
                 return Ok(self.wait(client, room, wait_ms));
             }
             Request::Lookup { name, wait_ms } => {
@@ -214,10 +214,14 @@ impl<'t, H: Host> Keeper<'t, H> {
             }
             Request::Pin { object, pinner } => Reply::Pinned(self.pin(object, pinner)),
             Request::Unpin { slot, pinner } => Reply::Done(self.unpin(slot, pinner)),
-            Request::OpenScope { member } => Reply::Object(Some(
-                self.open_scope(MemberId::new(member).unwrap_or(MemberId::KEEPER))?,
-            )),
-            Request::JobScope { job, root } => Reply::Object(Some(self.job_scope(job, root)?)),
+            Request::OpenScope { member } => {
+                let need = Need::Scope(MemberId::new(member).unwrap_or(MemberId::KEEPER));
+                return Ok(self.wait(client, Awaited::Room { need, has_appealed: false }, 0));
+            }
+            Request::JobScope { job, root } => {
+                let need = Need::JobScope(job, root);
+                return Ok(self.wait(client, Awaited::Room { need, has_appealed: false }, 0));
+            }
             Request::Nest { parent, children } => {
                 self.nest(parent, &children).map(|()| Reply::Done(true))?
             }

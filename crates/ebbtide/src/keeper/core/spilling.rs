@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::disk::{Disk, Transfer, Transferred};
 use super::{Host, Keeper, Millis};
 use crate::format::PAGED_FROM_BYTES;
-use crate::protocol::{Allocation, DiskFault};
+use crate::protocol::DiskFault;
 use crate::table::{Phase, Slot};
 use crate::units::MIB;
 
@@ -160,25 +160,25 @@ impl<'t, H: Host> Keeper<'t, H> {
     }
 
     /// For a request that is short of room. `room_bytes` is what it has.
-    pub(super) fn spill_for(&mut self, request: &Allocation, wanted_bytes: u64, room_bytes: u64) {
+    pub(super) fn spill_for(&mut self, block_bytes: u64, wanted_bytes: u64, room_bytes: u64) {
         let Some(spills) = &mut self.spills else { return };
         spills.pressure = Some((self.now + PRESSURE_MS, room_bytes));
-        self.spill_until(wanted_bytes + self.ahead_bytes(request), room_bytes);
+        self.spill_until(wanted_bytes + self.ahead_bytes(block_bytes), room_bytes);
     }
 
     /// For a request that has been granted, in case more follow.
-    pub(super) fn spill_ahead(&mut self, request: &Allocation) {
+    pub(super) fn spill_ahead(&mut self, block_bytes: u64) {
         let pressure = self.spills.as_ref().and_then(|spills| spills.pressure);
         let Some((_, room_bytes)) = pressure.filter(|(until, _)| self.now < *until) else { return };
         let before = self.leaving_bytes();
-        self.spill_until(self.ahead_bytes(request), room_bytes);
+        self.spill_until(self.ahead_bytes(block_bytes), room_bytes);
         if let Some(spills) = self.spills.as_mut().filter(|spills| spills.leaving_bytes > before) {
             spills.pressure = Some((self.now + PRESSURE_MS, room_bytes));
         }
     }
 
-    fn ahead_bytes(&self, request: &Allocation) -> u64 {
-        AHEAD_BYTES.max(request.block_bytes.saturating_mul(3)).min(self.space.committed_bytes() / 4)
+    fn ahead_bytes(&self, block_bytes: u64) -> u64 {
+        AHEAD_BYTES.max(block_bytes.saturating_mul(3)).min(self.space.committed_bytes() / 4)
     }
 
     /// Spills until `wanted_bytes` are free or on their way to it, counting `room_bytes`.

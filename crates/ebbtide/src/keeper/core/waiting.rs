@@ -3,7 +3,8 @@
 use super::admission::cost_bytes;
 use super::budget::Share;
 use super::{ClientId, Host, Keeper, Millis};
-use crate::protocol::{Allocation, Limit, Reply, Shortage};
+use crate::protocol::{Allocation, Limit, Nonce, Refusal, Reply, Shortage};
+use crate::sys::process::ProcessId;
 use crate::table::{MemberId, ObjectId};
 
 const WAITING_TICK_MS: Millis = 1;
@@ -11,11 +12,18 @@ const WAITING_TICK_MS: Millis = 1;
 const LONGEST_WAIT_MS: Millis = 1_000;
 const TRIM_REPEATS: u8 = 2;
 
+/// What room is wanted for.
+#[derive(Debug)]
+pub(super) enum Need {
+    Blocks(MemberId, Allocation),
+    Scope(MemberId),
+    JobScope(Nonce, ProcessId),
+}
+
 #[derive(Debug)]
 pub(super) enum Awaited {
     Room {
-        member: MemberId,
-        request: Allocation,
+        need: Need,
         has_appealed: bool,
     },
     Name(String),
@@ -76,8 +84,8 @@ impl<H: Host> Keeper<'_, H> {
     fn try_to_serve(&mut self, waiter: &mut Waiter) -> Option<Reply> {
         let is_due = waiter.deadline <= self.now;
         match &mut waiter.awaited {
-            Awaited::Room { member, request, has_appealed } => {
-                self.try_for_room(*member, request, has_appealed, waiter.deadline)
+            Awaited::Room { need, has_appealed } => {
+                self.try_for_room(need, has_appealed, waiter.deadline)
             }
             Awaited::Name(name) => {
                 let object = self.names.lookup(name);
@@ -118,19 +126,31 @@ impl<H: Host> Keeper<'_, H> {
 
     fn try_for_room(
         &mut self,
-        member: MemberId,
-        request: &Allocation,
+        need: &Need,
         has_appealed: &mut bool,
         deadline: Millis,
     ) -> Option<Reply> {
         // Asked first, so that what a lender gives up during the attempt is not missed.
         let was_answered = *has_appealed && !self.share().is_some_and(Share::awaits_answer);
-        let bytes = cost_bytes(request, self.space.page_bytes());
-        let shortage = match self.allocate(member, request) {
-            Ok(grant) => {
+        let (block_bytes, bytes) = match need {
+            Need::Blocks(_, request) => {
+                (request.block_bytes, cost_bytes(request, self.space.page_bytes()))
+            }
+            _ => (0, self.scope_cost_bytes()),
+        };
+        let served = match need {
+            Need::Blocks(member, request) => self.allocate(*member, request).map(Reply::Granted),
+            Need::Scope(member) => self.open_scope(*member).map(Some).map(Reply::Object),
+            Need::JobScope(job, root) => self.job_scope(*job, *root).map(|scope| match scope {
+                Some(_) => Reply::Object(scope),
+                None => Reply::Refused(Refusal::ObjectGone),
+            }),
+        };
+        let shortage = match served {
+            Ok(reply) => {
                 self.share().inspect(|share| share.served(bytes));
-                self.spill_ahead(request);
-                return Some(Reply::Granted(grant));
+                self.spill_ahead(block_bytes);
+                return Some(reply);
             }
             Err(shortage) if shortage.hopeless => return Some(Reply::Short(shortage)),
             Err(shortage) => shortage,
@@ -141,12 +161,17 @@ impl<H: Host> Keeper<'_, H> {
             awaits_lenders = !was_answered;
         }
         if shortage.limit.is_on_memory() && !awaits_lenders {
-            self.spill_for(request, bytes, shortage.room_bytes);
+            self.spill_for(block_bytes, bytes, shortage.room_bytes);
         }
         // Room that is already on its way is worth waiting for, even with no timeout.
         let is_punching = self.punches_running > 0 || !self.to_punch.is_empty();
         let is_coming = is_punching || awaits_lenders || self.is_spilling() || self.is_recalling();
         let gives_up = deadline + if is_coming { LONGEST_WAIT_MS } else { 0 } <= self.now;
-        gives_up.then(|| Reply::Short(Shortage { disk: self.disk_fault(), ..shortage }))
+        gives_up.then(|| match need {
+            Need::Blocks(..) => Reply::Short(Shortage { disk: self.disk_fault(), ..shortage }),
+            _ => Reply::Refused(Refusal::Full(format!(
+                "cannot open a queue or join a job: {shortage}. Drop references, or raise the limit."
+            ))),
+        })
     }
 }

@@ -165,6 +165,16 @@ impl<'t> Sim<'t> {
         self.await_reply(client)
     }
 
+    /// For a member that is interrupted as soon as it has to wait.
+    pub(super) fn call_or_hang_up(&mut self, request: Request) -> Option<Reply> {
+        let client = self.send(request);
+        let reply = self.reply_to(client);
+        if reply.is_none() {
+            self.keeper.disconnected(client);
+        }
+        reply
+    }
+
     pub(super) fn await_reply(&mut self, client: ClientId) -> Reply {
         for _ in 0..3_000 {
             if let Some(reply) = self.reply_to(client) {
@@ -307,7 +317,7 @@ impl<'t> Sim<'t> {
     }
 
     pub(super) fn open_scope(&mut self, member: MemberId) -> Option<Block> {
-        let Reply::Object(Some(id)) = self.call(Request::OpenScope { member: member.index() })
+        let Reply::Object(Some(id)) = self.call_or_hang_up(Request::OpenScope { member: member.index() })?
         else {
             return None;
         };

@@ -238,3 +238,19 @@ fn a_punch_that_fails_is_made_again() {
         assert_eq!(sim.stats().backed_bytes, HEADER_BYTES);
     }
 }
+
+#[test]
+fn scopes_count_towards_the_limit_and_warm_memory_makes_way_for_them() {
+    let mut sim = limited(MIB);
+    let member = sim.join();
+    let block = sim.put(member, 512 * KIB);
+    let limit_bytes = sim.stats().backed_bytes + 4 * PAGE;
+    sim.keeper.limit_bytes = Some(limit_bytes);
+    while sim.open_scope(member).is_some() {
+        assert!(sim.stats().backed_bytes <= limit_bytes);
+    }
+    let request = Request::OpenScope { member: member.index() };
+    assert!(matches!(sim.call(request.clone()), Reply::Refused(_)));
+    sim.release(member, &block);
+    assert!(matches!(sim.call(request), Reply::Object(Some(_))));
+}

@@ -54,7 +54,7 @@ impl Run<'_> {
         }
         self.sim.check_books();
         assert!(
-            keeper.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit + self.scope_bytes),
+            keeper.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit),
             "overdrawn"
         );
         assert!(self.charged_bytes() - kernel.table_bytes() <= kernel.capacity_bytes);

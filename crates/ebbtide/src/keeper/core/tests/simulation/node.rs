@@ -111,9 +111,8 @@ impl<'t> Node<'t> {
     /// P6: together, the tenants keep the node's limit.
     fn check_limit(&self) {
         let used_bytes: u64 = self.runs.iter().map(Run::charged_bytes).sum();
-        let scope_bytes: u64 = self.runs.iter().map(|run| run.scope_bytes).sum();
         assert!(
-            self.limit_bytes.is_none_or(|limit| used_bytes <= limit + scope_bytes),
+            self.limit_bytes.is_none_or(|limit| used_bytes <= limit),
             "the node is overdrawn"
         );
     }

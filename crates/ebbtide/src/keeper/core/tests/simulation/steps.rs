@@ -29,8 +29,6 @@ pub(super) struct Run<'t> {
     pub unviewed: BTreeSet<ClientId>,
     pub pending: Vec<Pending>,
     pub last_shortage: Option<Shortage>,
-    /// What the table has grown by for scopes, which no limit refuses.
-    pub scope_bytes: u64,
     /// Who was granted each page when it was cold.
     pub payers: RangeMap<u64, Payer>,
     /// The producers' pools.
@@ -54,7 +52,6 @@ impl<'t> Run<'t> {
             unviewed: BTreeSet::new(),
             pending: Vec::new(),
             last_shortage: None,
-            scope_bytes: 0,
             payers: RangeMap::new(),
             notes: Vec::new(),
             job: 0,
@@ -96,7 +93,7 @@ impl<'t> Run<'t> {
                 self.model.object(parent).children.push(child);
             }
             Step::OpenScope => {
-                let scope = self.opening_scope(|sim| sim.open_scope(member))?;
+                let scope = self.sim.open_scope(member)?;
                 self.model.add(member, &scope, Stage::Scope);
             }
             Step::Issue => self.issue(self.held(a, Stage::Sealed)?, self.held(b, Stage::Scope)?),
@@ -231,21 +228,14 @@ impl<'t> Run<'t> {
         self.recycle(self.notes.iter().rposition(fits)?)
     }
 
-    fn opening_scope<T>(&mut self, open: impl FnOnce(&mut Sim<'t>) -> T) -> T {
-        let before = self.sim.kernel().table_bytes();
-        let opened = open(&mut self.sim);
-        self.scope_bytes += self.sim.kernel().table_bytes() - before;
-        opened
-    }
-
     /// The keeper holds a job's scope for its first process.
     fn join_job(&mut self, member: MemberId) {
         let root = ProcessId { pid: self.job, start_ticks: 0, realm: 0 };
         self.sim.kernel().running.insert(root.pid);
         let request = Request::JobScope { job: u128::from(self.job).to_le_bytes(), root };
-        let id = match self.opening_scope(|sim| sim.call(request)) {
-            Reply::Object(Some(id)) => id,
-            Reply::Refused(Refusal::Full(_)) => return,
+        let id = match self.sim.call_or_hang_up(request) {
+            Some(Reply::Object(Some(id))) => id,
+            Some(Reply::Refused(Refusal::Full(_))) | None => return,
             other => panic!("{other:?}"),
         };
         if !self.model.objects.contains_key(&id) {
