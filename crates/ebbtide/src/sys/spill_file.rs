@@ -79,8 +79,11 @@ impl SpillFile {
     }
 
     /// Where holes are not supported, the space stays in the file and is used again.
-    pub(crate) fn punch(&self, range: &Range<u64>) {
-        let _ = super::punch(&self.file, range);
+    pub(crate) fn punch(&self, range: &Range<u64>) -> io::Result<()> {
+        match super::punch(&self.file, range) {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(()),
+            punched => punched,
+        }
     }
 
     fn uncache(&self, range: &Range<u64>) {

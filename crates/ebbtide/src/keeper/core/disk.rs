@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Millis;
-use super::runs::size;
+use super::runs::{merged, size};
 use super::space::Space;
 use crate::Retain;
 use crate::protocol::{DiskFault, Payer};
@@ -12,6 +12,7 @@ use crate::protocol::{DiskFault, Payer};
 /// Writing over a freed extent is faster than punching it and allocating another.
 const KEEP_FREED: Retain = Retain::For(Duration::from_secs(1));
 const RETRY_MS: Millis = 500;
+const LONGEST_RETRY_MS: Millis = 30_000;
 
 /// The host hands each back to [`super::Keeper::transferred`], in any order.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,15 +48,21 @@ pub(crate) struct Transferred {
 pub(super) struct Disk {
     space: Space,
     pub limit_bytes: u64,
-    pub to_punch: Vec<Range<u64>>,
+    to_punch: Vec<Range<u64>>,
     /// The last write's failure, and when to try again.
     failure: Option<(DiskFault, Millis)>,
+    /// Nothing beyond this offset has ever been written.
+    reach: u64,
+    punches_running: u64,
+    /// When to punch all that is free again, since a punch has failed.
+    next_punch: Option<Millis>,
+    punch_pause_ms: Millis,
 }
 
 impl Disk {
     pub(super) fn new(file_bytes: u64, page_bytes: u64) -> Self {
         let space = Space::new(file_bytes - file_bytes % page_bytes, page_bytes, KEEP_FREED);
-        Self { space, limit_bytes: u64::MAX, to_punch: Vec::new(), failure: None }
+        Self { space, limit_bytes: u64::MAX, to_punch: Vec::new(), failure: None, reach: 0, punches_running: 0, next_punch: None, punch_pause_ms: 0 }
     }
 
     /// An extent of whole pages for `bytes`.
@@ -77,6 +84,7 @@ impl Disk {
             return Err(if self.is_punching() { DiskFault::Busy } else { full });
         };
         self.space.take(now, &extent);
+        self.reach = self.reach.max(extent.end);
         Ok(extent)
     }
 
@@ -94,6 +102,9 @@ impl Disk {
 
     pub(super) fn expire(&mut self, now: Millis) {
         self.space.expire(now, &mut self.to_punch);
+        if self.next_punch.take_if(|due| *due <= now).is_some() {
+            self.space.fence_cold(self.reach, &mut self.to_punch);
+        }
     }
 
     pub(super) fn trim(&mut self) {
@@ -101,10 +112,23 @@ impl Disk {
     }
 
     pub(super) fn is_punching(&self) -> bool {
-        self.space.returning_bytes() > 0
+        self.punches_running > 0 || !self.to_punch.is_empty()
     }
 
-    pub(super) fn punched(&mut self, holes: Vec<Range<u64>>) {
+    pub(super) fn start_punch(&mut self) -> Option<Transfer> {
+        let holes = merged(std::mem::take(&mut self.to_punch));
+        self.punches_running += u64::from(!holes.is_empty());
+        (!holes.is_empty()).then_some(Transfer::Punch(holes))
+    }
+
+    pub(super) fn punched(&mut self, now: Millis, holes: Vec<Range<u64>>, has_failed: bool) {
+        self.punches_running -= 1;
+        if has_failed && self.next_punch.is_none() {
+            self.punch_pause_ms = (2 * self.punch_pause_ms).clamp(RETRY_MS, LONGEST_RETRY_MS);
+            self.next_punch = Some(now + self.punch_pause_ms);
+        } else if self.next_punch.is_none() {
+            self.punch_pause_ms = 0;
+        }
         holes.into_iter().for_each(|hole| self.space.punched(hole));
     }
 }

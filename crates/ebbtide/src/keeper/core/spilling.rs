@@ -295,7 +295,9 @@ impl<'t, H: Host> Keeper<'t, H> {
             Transfer::Read { slot, .. } => self.read_back(slot, outcome.map(|done| done.checksum)),
             Transfer::Peek { serial, .. } => self.peeked(serial, outcome.map(|done| done.bytes)),
             Transfer::Punch(holes) => {
-                self.spills.iter_mut().for_each(|s| s.disk.punched(holes.clone()))
+                if let Some(spills) = &mut self.spills {
+                    spills.disk.punched(now, holes, outcome.is_err());
+                }
             }
         }
         self.give_way(false);
@@ -340,9 +342,8 @@ impl<'t, H: Host> Keeper<'t, H> {
     }
 
     pub(super) fn flush_disk_punches(&mut self) {
-        let holes = self.spills.as_mut().map(|spills| std::mem::take(&mut spills.disk.to_punch));
-        if let Some(holes) = holes.filter(|holes| !holes.is_empty()) {
-            self.host.start_transfer(Transfer::Punch(super::runs::merged(holes)));
+        if let Some(punch) = self.spills.as_mut().and_then(|spills| spills.disk.start_punch()) {
+            self.host.start_transfer(punch);
         }
     }
 }

@@ -90,7 +90,7 @@ impl Mover {
                 done.bytes.resize((file.end - file.start) as usize, 0);
                 self.read(&mut done.bytes, file.start)?;
             }
-            Transfer::Punch(holes) => holes.iter().for_each(|hole| self.file.punch(hole)),
+            Transfer::Punch(holes) => holes.iter().try_for_each(|hole| self.file.punch(hole))?,
         }
         Ok(done)
     }

@@ -138,7 +138,8 @@ impl<'t> Kernel<'t> {
                 owner(&self.file, file)
             }
             Transfer::Punch(holes) => {
-                for hole in holes.iter().filter(|_| !self.faults.fails(Call::PunchDisk)) {
+                for hole in holes {
+                    self.use_disk(Call::PunchDisk)?;
                     self.file.remove(hole.clone());
                 }
                 GARBAGE

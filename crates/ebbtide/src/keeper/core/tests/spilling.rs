@@ -156,3 +156,17 @@ fn pages_that_the_disk_has_pinned_count_against_the_writers_headroom() {
         assert!(sim.backed_bytes() <= 16 * MIB);
     }
 }
+
+#[test]
+fn a_failed_punch_of_the_file_is_tried_again() {
+    let (mut sim, member, blocks) = full_store();
+    sim.put(member, MIB);
+    sim.advance(1_000);
+    sim.kernel().disk_fault = Some(DiskFault::Errno(libc::ENOSPC));
+    blocks.iter().for_each(|block| sim.release(member, block));
+    sim.advance(5_000);
+    assert!(!sim.kernel().file.is_empty());
+    sim.kernel().disk_fault = None;
+    sim.advance(5_000);
+    assert!(sim.kernel().file.is_empty());
+}

@@ -183,10 +183,7 @@ impl Run<'_> {
             Some(format!("the arena's {extra:?}"))
         } else if is_empty && kernel.table_bytes() > HEADER_BYTES {
             Some("the table".into())
-        } else if is_empty
-            && !kernel.file.is_empty()
-            && kernel.faults.failures(Call::PunchDisk) == 0
-        {
+        } else if is_empty && !kernel.file.is_empty() {
             Some(format!("the disk's {:?}", kernel.file))
         } else {
             None
