@@ -126,6 +126,13 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     })
 }
 
+/// Loses nothing, since the crate builds for 64 bits only.
+#[inline]
+#[allow(clippy::cast_possible_truncation)]
+pub(crate) const fn to_usize(number: u64) -> usize {
+    number as usize
+}
+
 pub(crate) fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

@@ -1,6 +1,7 @@
 //! The keeper: the one process that owns a store's space.
 //!
 //! `core` decides, with the clock and the kernel passed in. `driver` makes the system calls.
+#![forbid(unsafe_code)]
 
 mod core;
 mod driver;

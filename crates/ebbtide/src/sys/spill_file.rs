@@ -1,10 +1,13 @@
 //! A private file with no name, whose writes are known to have reached the disk.
+#![allow(unsafe_code)]
 
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, Advice, Mode, OFlags};
 use rustix::io::Errno;
@@ -14,7 +17,8 @@ use crate::units::GIB;
 
 const MAX_FILE_BYTES: u64 = 8 * 1024 * GIB;
 
-/// Buffers, offsets and lengths must be whole pages.
+/// Buffers, offsets and lengths must be whole pages. Buffers are atomics, because other processes
+/// may write the memory that is spilled.
 #[derive(Debug)]
 pub(crate) struct SpillFile {
     file: File,
@@ -57,8 +61,11 @@ impl SpillFile {
     }
 
     /// To be followed by [`Self::settle`].
-    pub(crate) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)
+    pub(crate) fn write(&self, words: &[AtomicU64], offset: u64) -> io::Result<()> {
+        move_all(words, offset, |start, len, at| {
+            // SAFETY: the kernel reads `len` bytes of `words`, which are borrowed for the call.
+            unsafe { libc::pwrite64(self.file.as_raw_fd(), start.cast(), len, at) }
+        })
     }
 
     /// Waits for any failure of the writes to `range`, while their source still exists.
@@ -70,10 +77,14 @@ impl SpillFile {
         Ok(())
     }
 
-    pub(crate) fn read(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(bytes, offset)?;
+    pub(crate) fn read(&self, words: &[AtomicU64], offset: u64) -> io::Result<()> {
+        move_all(words, offset, |start, len, at| {
+            // SAFETY: the kernel writes `len` bytes of `words`, which are borrowed for the call.
+            // Atomics may change under a shared borrow, and any bits are valid.
+            unsafe { libc::pread64(self.file.as_raw_fd(), start.cast(), len, at) }
+        })?;
         if !self.is_direct {
-            self.uncache(&(offset..offset + bytes.len() as u64));
+            self.uncache(&(offset..offset + size_of_val(words) as u64));
         }
         Ok(())
     }
@@ -90,4 +101,25 @@ impl SpillFile {
         let bytes = std::num::NonZero::new(range.end - range.start);
         let _ = fs::fadvise(&self.file, range.start, bytes, Advice::DontNeed);
     }
+}
+
+/// Calls `step` with what is left of `words` and its place in the file, until nothing is.
+fn move_all(
+    words: &[AtomicU64],
+    offset: u64,
+    step: impl Fn(*mut u8, usize, i64) -> isize,
+) -> io::Result<()> {
+    let (start, len, mut done) = (words.as_ptr().cast_mut().cast::<u8>(), size_of_val(words), 0);
+    while done < len {
+        let at = (offset + done as u64).cast_signed();
+        match usize::try_from(step(start.wrapping_add(done), len - done, at)) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(moved) => done += moved,
+            Err(_) => match io::Error::last_os_error() {
+                error if error.kind() == io::ErrorKind::Interrupted => {}
+                error => return Err(error),
+            },
+        }
+    }
+    Ok(())
 }

@@ -17,6 +17,10 @@ impl SharedWords {
         Mapping::shared(fd, bytes, true).map(Self)
     }
 
+    pub(crate) fn mapping(&self) -> &Mapping {
+        &self.0
+    }
+
     #[inline]
     pub(crate) fn words(&self) -> &[AtomicU64] {
         let start = self.0.address(&(0..0)).cast();

@@ -2,7 +2,6 @@
 //!
 //! The driver feeds it requests, ticks and finished punches, each with the time, and collects
 //! its replies. Everything that it reads from the shared table is untrusted.
-#![forbid(unsafe_code)]
 
 mod admission;
 mod ages;

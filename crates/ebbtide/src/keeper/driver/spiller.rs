@@ -1,21 +1,30 @@
 //! The threads that move objects between the arena and the spill file.
 
+use std::hash::Hasher;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
+
+use twox_hash::XxHash3_64;
+use zerocopy::IntoBytes;
 
 use crate::Result;
 use crate::error::Context;
 use crate::keeper::core::{Transfer, Transferred};
-use crate::protocol::{DiskFault, STRETCH_BYTES, checksum};
-use crate::sys::{self, Bell, Mapping, SpillFile};
+use crate::protocol::{DiskFault, STRETCH_BYTES};
+use crate::units::to_usize;
+use crate::sys::{self, Bell, SharedWords, SpillFile};
 
 /// For each direction, so that one checksums while another waits for the disk.
 const THREADS: usize = 2;
 /// A large object is moved in parts, several at a time, for the same reason.
 const PART_BYTES: usize = 4 * STRETCH_BYTES;
 const PARTS_AT_ONCE: usize = 3;
+const WORD_BYTES: usize = size_of::<AtomicU64>();
+/// Copied out and hashed at a time, which stays in the processor's nearest cache.
+const HASHED_WORDS: usize = 2048;
 
 pub(super) type Finished = (Transfer, Result<Transferred, DiskFault>);
 
@@ -29,7 +38,8 @@ pub(super) struct Spiller {
 
 struct Mover {
     file: Arc<SpillFile>,
-    arena: Mapping,
+    /// Members may write it at any time, so it is never seen as plain bytes.
+    arena: SharedWords,
 }
 
 impl Spiller {
@@ -39,7 +49,7 @@ impl Spiller {
         arena_bytes: u64,
         bell: &Bell,
     ) -> Result<Self> {
-        let arena = Mapping::shared(arena, arena_bytes, true).context("map the arena")?;
+        let arena = SharedWords::map(arena, arena_bytes).context("map the arena")?;
         let mover = Arc::new(Mover { file, arena });
         let (report, finished) = mpsc::channel();
         let crew = || -> Result<_> {
@@ -80,77 +90,79 @@ impl Mover {
         match transfer {
             Transfer::Write { memory, file_offset, known, .. } => {
                 done.checksum =
-                    self.with(memory, |bytes| self.write(bytes, *file_offset, *known))?;
+                    self.with(memory, |words| self.write(words, *file_offset, *known))?;
             }
             Transfer::Read { memory, file_offset, .. } => {
-                let read = |part: &mut [u8], at| self.read(part, file_offset + at);
-                done.checksum = self.with(memory, |bytes| in_parts(bytes, read))?;
+                let read = |part: &[AtomicU64], at| self.read_part(part, file_offset + at);
+                done.checksum = self.with(memory, |words| in_parts(words, read))?;
             }
-            Transfer::Peek { file, .. } => {
-                done.bytes.resize((file.end - file.start) as usize, 0);
-                self.read(&mut done.bytes, file.start)?;
-            }
+            Transfer::Peek { file, .. } => done.bytes = self.peek(file)?,
             Transfer::Punch(holes) => holes.iter().try_for_each(|hole| self.file.punch(hole))?,
         }
         Ok(done)
     }
 
     /// Leaves nothing mapped, or the kernel would take the keeper for a large process to kill.
-    #[allow(unsafe_code)]
-    fn with<T>(&self, memory: &Range<u64>, work: impl FnOnce(&mut [u8]) -> T) -> T {
+    fn with<T>(&self, memory: &Range<u64>, work: impl FnOnce(&[AtomicU64]) -> T) -> T {
         let page_bytes = sys::page_bytes();
         let pages =
             memory.start - memory.start % page_bytes..memory.end.next_multiple_of(page_bytes);
-        self.arena.prefault(&pages);
-        let (start, len) = (self.arena.address(memory), (memory.end - memory.start) as usize);
-        // SAFETY: the range is mapped, and is this transfer's alone among the keeper's threads.
-        // A member may write it too, but its bytes are only copied and hashed, never relied on.
-        let result = work(unsafe { std::slice::from_raw_parts_mut(start, len) });
-        self.arena.forget(&pages);
+        self.arena.mapping().prefault(&pages);
+        let words = to_usize(memory.start) / WORD_BYTES..to_usize(memory.end) / WORD_BYTES;
+        let result = work(&self.arena.words()[words]);
+        self.arena.mapping().forget(&pages);
         result
     }
 
-    fn write(&self, bytes: &mut [u8], offset: u64, known: Option<u64>) -> io::Result<u64> {
+    fn write(&self, words: &[AtomicU64], offset: u64, known: Option<u64>) -> io::Result<u64> {
         if let Some(known) = known
-            && known == checksum(bytes, 0)
+            && known == checksum(words, 0)
         {
             return Ok(known);
         }
-        self.file.check_room(bytes.len() as u64)?;
-        let sum = in_parts(bytes, |part, at| self.write_part(part, offset + at))?;
-        self.file.settle(&(offset..offset + bytes.len() as u64)).map(|()| sum)
+        let bytes = size_of_val(words) as u64;
+        self.file.check_room(bytes)?;
+        let sum = in_parts(words, |part, at| self.write_part(part, offset + at))?;
+        self.file.settle(&(offset..offset + bytes)).map(|()| sum)
     }
 
-    fn write_part(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        if is_whole_pages(bytes, offset) {
-            return self.file.write(bytes, offset);
+    fn write_part(&self, words: &[AtomicU64], offset: u64) -> io::Result<()> {
+        if is_whole_pages(words) {
+            return self.file.write(words, offset);
         }
-        with_pages(bytes.len(), |pages| {
-            pages[..bytes.len()].copy_from_slice(bytes);
+        with_pages(size_of_val(words), |pages| {
+            copy(words, pages);
             self.file.write(pages, offset)
         })
     }
 
-    fn read(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
-        if is_whole_pages(bytes, offset) {
-            return self.file.read(bytes, offset);
+    fn read_part(&self, words: &[AtomicU64], offset: u64) -> io::Result<()> {
+        if is_whole_pages(words) {
+            return self.file.read(words, offset);
         }
-        let skipped = (offset % sys::page_bytes()) as usize;
-        with_pages(skipped + bytes.len(), |pages| {
-            self.file.read(pages, offset - skipped as u64)?;
-            bytes.copy_from_slice(&pages[skipped..][..bytes.len()]);
-            Ok(())
+        with_pages(size_of_val(words), |pages| {
+            self.file.read(pages, offset).map(|()| copy(pages, words))
+        })
+    }
+
+    fn peek(&self, file: &Range<u64>) -> io::Result<Vec<u8>> {
+        let start = file.start - file.start % sys::page_bytes();
+        let wanted = to_usize(file.start - start)..to_usize(file.end - start);
+        with_pages(wanted.end, |pages| {
+            self.file.read(pages, start)?;
+            let words: Vec<u64> = pages.iter().map(|word| word.load(Relaxed)).collect();
+            Ok(words.as_bytes()[wanted].to_vec())
         })
     }
 }
 
 /// Gives `work` each part and where it starts, and returns the checksum of what that leaves.
 fn in_parts(
-    bytes: &mut [u8],
-    work: impl Sync + Fn(&mut [u8], u64) -> io::Result<()>,
+    words: &[AtomicU64],
+    work: impl Sync + Fn(&[AtomicU64], u64) -> io::Result<()>,
 ) -> io::Result<u64> {
-    let helpers = bytes.len().div_ceil(PART_BYTES).clamp(1, PARTS_AT_ONCE) - 1;
-    let parts = Mutex::new((0..).step_by(PART_BYTES).zip(bytes.chunks_mut(PART_BYTES)));
+    let helpers = size_of_val(words).div_ceil(PART_BYTES).clamp(1, PARTS_AT_ONCE) - 1;
+    let parts = Mutex::new((0..).step_by(PART_BYTES).zip(words.chunks(PART_BYTES / WORD_BYTES)));
     let next = || parts.lock().unwrap_or_else(PoisonError::into_inner).next();
     let share = || {
         std::iter::from_fn(next).try_fold(0, |sum: u64, (at, part)| {
@@ -168,15 +180,47 @@ fn in_parts(
     })
 }
 
-fn is_whole_pages(bytes: &[u8], offset: u64) -> bool {
-    (bytes.as_ptr().addr() as u64 | bytes.len() as u64 | offset).is_multiple_of(sys::page_bytes())
+/// What [`crate::protocol::checksum`] gives for the same bytes.
+fn checksum(words: &[AtomicU64], first_stretch: u64) -> u64 {
+    let mut copied = [0u64; HASHED_WORDS];
+    let stretches = (first_stretch..).zip(words.chunks(STRETCH_BYTES / WORD_BYTES));
+    let hashes = stretches.map(|(seed, stretch)| {
+        let mut hasher = XxHash3_64::with_seed(seed);
+        for piece in stretch.chunks(HASHED_WORDS) {
+            copied.iter_mut().zip(piece).for_each(|(copy, word)| *copy = word.load(Relaxed));
+            hasher.write(copied[..piece.len()].as_bytes());
+        }
+        hasher.finish()
+    });
+    hashes.fold(0, u64::wrapping_add)
 }
 
-/// Lends zeroed, aligned pages with room for `len` bytes.
-fn with_pages<T>(len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
-    let page_bytes = sys::page_bytes() as usize;
-    let len = len.next_multiple_of(page_bytes);
-    let mut buffer = vec![0; len + page_bytes];
-    let start = buffer.as_ptr().align_offset(page_bytes);
-    work(&mut buffer[start..start + len])
+fn copy(from: &[AtomicU64], to: &[AtomicU64]) {
+    from.iter().zip(to).for_each(|(from, to)| to.store(from.load(Relaxed), Relaxed));
+}
+
+fn is_whole_pages(words: &[AtomicU64]) -> bool {
+    (words.as_ptr().addr() | size_of_val(words)).is_multiple_of(to_usize(sys::page_bytes()))
+}
+
+/// Calls `work` with zeroed, aligned pages that have room for `bytes`.
+fn with_pages<T>(bytes: usize, work: impl FnOnce(&[AtomicU64]) -> T) -> T {
+    let page_bytes = to_usize(sys::page_bytes());
+    let len = bytes.next_multiple_of(page_bytes) / WORD_BYTES;
+    let buffer: Vec<_> = (0..len + page_bytes / WORD_BYTES).map(|_| AtomicU64::new(0)).collect();
+    work(&buffer[buffer.as_ptr().align_offset(page_bytes)..][..len])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_gets_the_same_checksum_from_plain_bytes() {
+        for count in [8, HASHED_WORDS + 8, 2 * STRETCH_BYTES / WORD_BYTES + 8] {
+            let plain: Vec<u64> = (0..count as u64).collect();
+            let words: Vec<_> = plain.iter().copied().map(AtomicU64::new).collect();
+            assert_eq!(checksum(&words, 3), crate::protocol::checksum(plain.as_bytes(), 3));
+        }
+    }
 }
