@@ -213,7 +213,9 @@ impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let room = Size(self.room_bytes);
         match self.limit {
-            Limit::Store { bytes } => write!(f, "the store's limit ({}) leaves {room}", Size(bytes)),
+            Limit::Store { bytes } => {
+                write!(f, "the store's limit ({}) leaves {room}", Size(bytes))
+            }
             Limit::Tenant { bytes } => {
                 write!(f, "the tenant's limit ({}) leaves {room}", Size(bytes))
             }

@@ -67,8 +67,9 @@ impl<H: Host> Keeper<'_, H> {
         if let Some(grant) = self.grant_warm(member, request, 1) {
             return Ok(grant);
         }
-        self.grant_cold(member, request, 1)
-            .inspect_err(|shortage| self.make_room(cost_bytes(request, self.space.page_bytes()), shortage))
+        self.grant_cold(member, request, 1).inspect_err(|shortage| {
+            self.make_room(cost_bytes(request, self.space.page_bytes()), shortage)
+        })
     }
 
     fn refuse_if_hopeless(&self, request: &Allocation) -> Result<(), Shortage> {
@@ -217,7 +218,8 @@ impl<H: Host> Keeper<'_, H> {
         if self.ledger.can_grant_in_place(1) {
             return Ok(());
         }
-        let own = self.limit_bytes.map(|b| (self.own_limit(b), b.saturating_sub(self.used_bytes())));
+        let own =
+            self.limit_bytes.map(|b| (self.own_limit(b), b.saturating_sub(self.used_bytes())));
         let mut limits = own.into_iter().chain([(Limit::Headroom, self.host.headroom_bytes())]);
         let bytes = self.scope_cost_bytes();
         let booked = limits.find(|(_, room)| *room < bytes).map_or_else(|| self.borrow(bytes), Err);

@@ -133,7 +133,11 @@ impl<H: Host> Keeper<'_, H> {
         Some(ObjectId::new(slot, self.table.slot(slot)?.state().generation()))
     }
 
-    pub(super) fn job_scope(&mut self, job: Nonce, root: ProcessId) -> Result<Option<ObjectId>, Shortage> {
+    pub(super) fn job_scope(
+        &mut self,
+        job: Nonce,
+        root: ProcessId,
+    ) -> Result<Option<ObjectId>, Shortage> {
         if let Some(known) = self.custody.jobs.get(&job).map(|job| job.scope)
             && self
                 .table

@@ -62,7 +62,16 @@ pub(super) struct Disk {
 impl Disk {
     pub(super) fn new(file_bytes: u64, page_bytes: u64) -> Self {
         let space = Space::new(file_bytes - file_bytes % page_bytes, page_bytes, KEEP_FREED);
-        Self { space, limit_bytes: u64::MAX, to_punch: Vec::new(), failure: None, reach: 0, punches_running: 0, next_punch: None, punch_pause_ms: 0 }
+        Self {
+            space,
+            limit_bytes: u64::MAX,
+            to_punch: Vec::new(),
+            failure: None,
+            reach: 0,
+            punches_running: 0,
+            next_punch: None,
+            punch_pause_ms: 0,
+        }
     }
 
     /// An extent of whole pages for `bytes`.

@@ -86,7 +86,13 @@ fn place(slot: u32) -> (usize, usize) {
 impl Ledger {
     pub(super) fn new(slots: u32) -> Self {
         let max_groups = (slots / GROUP_SLOTS) as usize;
-        Self { groups: Vec::new(), max_groups, open: BTreeSet::new(), emptied: BTreeMap::new(), granted: 0 }
+        Self {
+            groups: Vec::new(),
+            max_groups,
+            open: BTreeSet::new(),
+            emptied: BTreeMap::new(),
+            granted: 0,
+        }
     }
 
     pub(super) fn len(&self) -> usize {

@@ -200,7 +200,8 @@ impl<'t, H: Host> Keeper<'t, H> {
         Ok(Some(match request {
             Request::Allocate(request) => {
                 let (member, wait_ms) = (admission::check(&request)?, request.wait_ms);
-                let room = Awaited::Room { need: Need::Blocks(member, request), has_appealed: false };
+                let room =
+                    Awaited::Room { need: Need::Blocks(member, request), has_appealed: false };
                 return Ok(self.wait(client, room, wait_ms));
             }
             Request::Lookup { name, wait_ms } => {

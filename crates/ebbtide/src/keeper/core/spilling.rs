@@ -101,7 +101,8 @@ impl<'t, H: Host> Keeper<'t, H> {
     pub(super) fn stop_spilling(&mut self) {
         let Some(spills) = &mut self.spills else { return };
         (spills.is_stopped, spills.leaving_bytes) = (true, 0);
-        for (index, record) in spills.records.iter_mut().filter(|(_, r)| r.stage == Stage::Leaving) {
+        for (index, record) in spills.records.iter_mut().filter(|(_, r)| r.stage == Stage::Leaving)
+        {
             record.stage = Stage::Staying;
             if let Some((slot, block)) = self.table.slot(*index).zip(self.ledger.get(*index)) {
                 slot.restore(block.offset);

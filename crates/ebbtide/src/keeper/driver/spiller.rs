@@ -14,8 +14,8 @@ use crate::Result;
 use crate::error::Context;
 use crate::keeper::core::{Transfer, Transferred};
 use crate::protocol::{DiskFault, STRETCH_BYTES};
-use crate::units::to_usize;
 use crate::sys::{self, Bell, SharedWords, SpillFile};
+use crate::units::to_usize;
 
 /// For each direction, so that one checksums while another waits for the disk.
 const THREADS: usize = 2;

@@ -317,7 +317,8 @@ impl<'t> Sim<'t> {
     }
 
     pub(super) fn open_scope(&mut self, member: MemberId) -> Option<Block> {
-        let Reply::Object(Some(id)) = self.call_or_hang_up(Request::OpenScope { member: member.index() })?
+        let Reply::Object(Some(id)) =
+            self.call_or_hang_up(Request::OpenScope { member: member.index() })?
         else {
             return None;
         };

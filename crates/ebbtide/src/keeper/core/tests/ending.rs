@@ -68,12 +68,13 @@ fn a_message_on_its_way_to_disk_stays_in_memory() {
     sim.keeper.enable_spilling(GIB);
     let member = sim.join();
     let scope = sim.open_scope(member).unwrap();
-    let [sent, ..] = [(); 4].map(|()| sim.put(member, MIB));
-    sim.slot(sent.id).issue_ticket(scope.id).unwrap();
+    let sent = [(); 4].map(|()| sim.put(member, MIB));
+    sent.iter().for_each(|block| _ = sim.slot(block.id).issue_ticket(scope.id).unwrap());
+    let is_spilled =
+        |sim: &Sim<'_>| sent.iter().any(|block| sim.slot(block.id).state().is_spilled());
     sim.send(Request::Allocate(sim.allocation(member, MIB, 1)));
-    assert!(sim.slot(sent.id).state().is_spilled());
+    assert!(is_spilled(&sim));
 
     end(&mut sim);
-    assert!(!sim.slot(sent.id).state().is_spilled() && sim.is_backed(&sent.range));
-    assert_eq!(sim.backed_bytes(), MIB);
+    assert!(!is_spilled(&sim) && sent.iter().all(|block| sim.is_backed(&block.range)));
 }

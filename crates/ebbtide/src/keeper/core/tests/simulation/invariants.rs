@@ -53,10 +53,7 @@ impl Run<'_> {
             self.check_stays_backed(&pin.block);
         }
         self.sim.check_books();
-        assert!(
-            keeper.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit),
-            "overdrawn"
-        );
+        assert!(keeper.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit), "overdrawn");
         assert!(self.charged_bytes() - kernel.table_bytes() <= kernel.capacity_bytes);
         assert_eq!(keeper.trespass, None);
     }

@@ -111,10 +111,7 @@ impl<'t> Node<'t> {
     /// P6: together, the tenants keep the node's limit.
     fn check_limit(&self) {
         let used_bytes: u64 = self.runs.iter().map(Run::charged_bytes).sum();
-        assert!(
-            self.limit_bytes.is_none_or(|limit| used_bytes <= limit),
-            "the node is overdrawn"
-        );
+        assert!(self.limit_bytes.is_none_or(|limit| used_bytes <= limit), "the node is overdrawn");
     }
 
     /// Goes to the next moment at which a keeper wakes, unless that is after `end`.
