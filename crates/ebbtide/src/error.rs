@@ -41,6 +41,12 @@ impl Error {
         )
     }
 
+    pub(crate) fn table_refused() -> Self {
+        Self::StoreFull(
+            "the kernel refused to back a page of the store's table. Free some memory.".into(),
+        )
+    }
+
     pub(crate) fn keeper_died() -> Self {
         Self::StoreGone(
             "the store's keeper has exited. Existing views stay valid; connect again to go on."

@@ -147,6 +147,7 @@ impl Session {
         bytes: u64,
         deadline: Deadline<'_>,
     ) -> Result<Option<Held>> {
+        grant.blocks.iter().try_for_each(|id| self.back_holds(*id))?;
         let mut blocks: Vec<Held> =
             grant.blocks.iter().map_while(|id| self.claim(*id, bytes)).collect();
         if blocks.len() < grant.blocks.len() {
@@ -162,6 +163,14 @@ impl Session {
         // The others go to the pool, such that they come out in the order of their addresses.
         blocks.reverse();
         Ok(blocks.pop())
+    }
+
+    /// Comes before [`Self::claim`].
+    pub(super) fn back_holds(&self, granted: ObjectId) -> Result<()> {
+        let member = self.lock().member_id()?;
+        let is_backed =
+            self.slot(granted).map_or(true, |slot| slot.back_holds(member, sys::futex::back));
+        is_backed.then_some(()).ok_or_else(Error::table_refused)
     }
 
     pub(super) fn claim(self: &Arc<Self>, granted: ObjectId, bytes: u64) -> Option<Held> {
@@ -234,6 +243,7 @@ impl Session {
                 format!("the container's memory limit ({capacity}) leaves {room}")
             }
             Limit::Headroom => format!("the machine's memory ({capacity}) leaves {room}"),
+            Limit::Kernel => shortage.to_string(),
             Limit::Objects { count } => format!("the store has its limit of {count} objects"),
             Limit::Arena { bytes } => {
                 let range = format!("the store's address range ({})", Size(bytes));

@@ -15,6 +15,7 @@ use super::session::{Local, Member};
 use crate::Result;
 use crate::error::Context;
 use crate::guards::Guard;
+use crate::sys::futex;
 
 type Registry = Vec<Weak<Session>>;
 
@@ -109,7 +110,13 @@ impl Handover {
         }
         local.pinning.prepare_fork();
         let enrol = |_| Member::enrol(table, files?.table.get().context("use the table")?);
-        let child = local.member_id().and_then(enrol).ok();
+        let child = local.member_id().and_then(enrol).ok().filter(|child| {
+            let mut is_backed = true;
+            local.holdings.for_each(|slot, _, _| {
+                is_backed &= table.slot(slot).is_none_or(|s| s.back_holds(child.id, futex::back));
+            });
+            is_backed
+        });
         match &child {
             Some(child) => local.holdings.for_each(|slot, hold, _| {
                 table

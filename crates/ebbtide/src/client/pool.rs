@@ -106,7 +106,7 @@ impl Bucket {
     #[inline]
     fn claim(&mut self, table: Table<'_>, member: MemberId) -> Option<ObjectId> {
         let claim = |block: ObjectId| {
-            let claimed = table.slot(block.slot())?.claim(member, block.generation());
+            let claimed = table.backed_slot(block.slot())?.claim(member, block.generation());
             claimed.then(|| ObjectId::new(block.slot(), block.generation() + 1))
         };
         // The block let go of last is the likeliest to be in the cache.
@@ -128,7 +128,7 @@ impl Bucket {
     fn harvest(&mut self, table: Table<'_>) {
         let mut skips = HELD_SKIPPED.min(self.sent.len());
         while let Some(&block) = self.sent.front() {
-            let slot = table.slot(block.slot());
+            let slot = table.backed_slot(block.slot());
             match slot.filter(|slot| slot.state().is_claimable(block.generation())) {
                 Some(slot) if slot.is_held() => {
                     if skips == 0 || !self.spare.is_empty() {

@@ -61,10 +61,17 @@ pub(super) struct Local {
 impl Member {
     /// The caller keeps other threads from forking, or a child could inherit the lock.
     pub(super) fn enrol(table: Table<'_>, table_fd: BorrowedFd<'_>) -> Result<Self> {
-        let free = table.free_members().map(MemberId::index);
+        let mut is_backed = true;
+        let free = table.free_members().map_while(|id| {
+            is_backed = table.back_next_record(id, futex::back);
+            is_backed.then_some(id.index())
+        });
         let enrol = |index| MemberId::new(index).is_some_and(|id| table.enrol(id));
         let claimed =
             Presence::claim(table_fd, free, enrol).context("join the store through /proc")?;
+        if !is_backed {
+            return Err(Error::table_refused());
+        }
         let member = claimed
             .and_then(|(index, presence)| Some(Self { id: MemberId::new(index)?, presence }));
         member.ok_or_else(|| {
@@ -193,7 +200,7 @@ impl Session {
 
     #[inline]
     pub(super) fn slot(&self, id: ObjectId) -> Result<Slot<'_>> {
-        self.table().slot(id.slot()).ok_or_else(Error::object_gone)
+        self.table().backed_slot(id.slot()).ok_or_else(Error::object_gone)
     }
 
     #[inline]
@@ -216,6 +223,9 @@ impl Session {
         let slot = self.slot(id)?;
         let mut local = self.lock();
         let member = local.member_id()?;
+        if !slot.back_holds(member, futex::back) {
+            return Err(Error::table_refused());
+        }
         let holding = local.holdings.entry(id.slot());
         let is_held = match holding.has(hold) {
             true => slot.state().is_sealed(id.generation()),

@@ -49,6 +49,7 @@ impl Session {
         loop {
             let member = self.lock().member_id()?.index();
             let granted = self.call_for_object(&Request::OpenScope { member }, deadline)?;
+            self.back_holds(granted)?;
             if let Some(draft) = self.claim(granted, 0) {
                 let sealed = draft.seal(&mut self.lock());
                 return sealed.map(|held| Scope(Ref(held)));

@@ -221,6 +221,7 @@ impl fmt::Display for Shortage {
             }
             Limit::Pool { .. } => write!(f, "the memory that tenants share leaves {room}"),
             Limit::Headroom => write!(f, "the container or the machine leaves {room}"),
+            Limit::Kernel => write!(f, "the kernel refused to back a page of the store's table"),
             Limit::Objects { count } => write!(f, "the store has its limit of {count} objects"),
             Limit::Arena { .. } => write!(f, "the store's address range has no gap that large"),
         }
@@ -253,6 +254,8 @@ pub(crate) enum Limit {
         pool_bytes: u64,
     },
     Headroom,
+    /// It refuses a page for the table, as where overcommit is strict.
+    Kernel,
     Objects {
         count: u32,
     },

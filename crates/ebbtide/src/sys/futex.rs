@@ -26,6 +26,16 @@ pub(crate) fn wake_all(word: &AtomicU64) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
 }
 
+/// Has the kernel back the word's page, and returns `false` where a touch would be a bus error.
+/// To find a shared futex, every kernel faults its page in, and this needs no descriptor.
+#[cold]
+pub(crate) fn back(word: &AtomicU64) -> bool {
+    // SAFETY: the kernel uses the address as a key only.
+    let woken = unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 0) };
+    woken >= 0
+        || !matches!(io::Error::last_os_error().raw_os_error(), Some(libc::EFAULT | libc::ENOMEM))
+}
+
 #[repr(C)]
 struct RobustList {
     first: *const *const RobustList,

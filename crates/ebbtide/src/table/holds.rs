@@ -44,7 +44,7 @@ impl MemberId {
 
 impl<'a> Slot<'a> {
     #[inline]
-    fn bank_word(self, bank: usize) -> &'a Word {
+    pub(super) fn bank_word(self, bank: usize) -> &'a Word {
         match bank {
             0 => self.first_bank(),
             _ => &self.table.words[self.table.plane_position(bank, self.index)],

@@ -3,7 +3,9 @@
 //! A record is a state word (an incarnation count, odd while in use), the slot that the member
 //! last reached for, its pid, and a label for error messages.
 
-use super::{MAX_MEMBERS, MEMBER_REACH_WORD, MEMBERS_START, RECORD_WORDS, Shared, Table, Word};
+use super::{
+    MAX_MEMBERS, MEMBER_REACH_WORD, MEMBERS_START, RECORD_WORDS, Shared, Slot, Table, Word,
+};
 
 const STATE: usize = 0;
 const REACHING_FOR: usize = 1;
@@ -52,6 +54,11 @@ impl<'a> Table<'a> {
         all.filter(move |member| self.incarnation(*member).is_none())
     }
 
+    /// Comes before enrolling. A search for a free record goes on to read the next one.
+    pub(crate) fn back_next_record(self, member: MemberId, back: impl Fn(&Word) -> bool) -> bool {
+        MemberId::new(member.0 + 1).is_none_or(|next| back(&self.member(next)[STATE]))
+    }
+
     /// The caller already has the member's presence lock, or the keeper would find it dead.
     pub(crate) fn enrol(self, member: MemberId) -> bool {
         let (reach, needed) = (&self.words[MEMBER_REACH_WORD], u64::from(member.0) + 1);
@@ -91,13 +98,22 @@ impl<'a> Table<'a> {
         self.member(member)[REACHING_FOR].write(u64::from(slot) + 1);
     }
 
+    fn last_reached(self, member: MemberId) -> Option<Slot<'a>> {
+        self.slot(self.member(member)[REACHING_FOR].get().checked_sub(1)?.try_into().ok()?)
+    }
+
+    /// Comes before [`Self::dismiss`], which looks at a slot that may have been punched.
+    pub(crate) fn back_last_reached(self, member: MemberId, back: impl Fn(&Word) -> bool) -> bool {
+        self.last_reached(member).is_none_or(|slot| back(slot.bank_word(member.bank())))
+    }
+
     /// For the keeper, once it has discarded a dead member's holds on every granted slot.
     pub(crate) fn dismiss(self, member: MemberId) {
         let record = self.member(member);
-        let last = record[REACHING_FOR].replace(0).checked_sub(1);
-        if let Some(slot) = last.and_then(|index| self.slot(index.try_into().ok()?)) {
+        if let Some(slot) = self.last_reached(member) {
             slot.discard_unlisted_holds(member);
         }
+        record[REACHING_FOR].write(0);
         record[STATE].increment();
     }
 }

@@ -5,6 +5,7 @@
 //! `claims`, and `model` checks them. Any member can write any word, so no value read from
 //! here is trusted as an index.
 
+mod backing;
 mod claims;
 mod holds;
 mod members;
@@ -33,7 +34,7 @@ pub(crate) const GROUP_SLOTS: u32 = if cfg!(loom) { 4 } else { 64 };
 pub(crate) const MAX_SLOTS: u32 = 1 << 22;
 /// Slots whose records and planes lie together, so that a member can map just those in use.
 const SEGMENT_SLOTS: u32 = 8192;
-const WORDS_PER_SLOT: usize = RECORD_WORDS + BANKS - 1;
+const WORDS_PER_SLOT: usize = RECORD_WORDS + BANKS;
 /// Members whose holds on a slot share a word.
 const BANK_MEMBERS: usize = if cfg!(loom) { 2 } else { 16 };
 const BANKS: usize = if cfg!(loom) { 2 } else { 64 };
@@ -50,8 +51,8 @@ const _: () =
     assert!(cfg!(loom) || DIRTY_START + (MAX_SLOTS / GROUP_SLOTS / 64) as usize <= SLOTS_START);
 
 /// In order: a header, member records, dirty bits, and segments. A segment is its slots' records,
-/// and for each bank but the first a plane of hold words. Reading a hole backs it, so only words
-/// in use are ever read.
+/// for each bank but the first a plane of hold words, and a last plane with a word for each group.
+/// Reading a hole backs it, so only words in use are ever read.
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a> {
     words: &'a [Word],
@@ -122,8 +123,12 @@ impl<'a> Table<'a> {
     /// Asks the keeper to look at a slot's group, so that it never has to scan the whole table.
     #[inline]
     pub(crate) fn mark_dirty(self, index: u32) {
-        let group = (index / GROUP_SLOTS) as usize;
-        self.words[DIRTY_START + group / 64].raise(1 << (group % 64));
+        self.dirty_word(index).raise(1 << (index / GROUP_SLOTS % 64));
+    }
+
+    #[inline]
+    fn dirty_word(self, index: u32) -> &'a Word {
+        &self.words[DIRTY_START + (index / GROUP_SLOTS / 64) as usize]
     }
 
     /// Clears and returns the dirty groups below `group_count`.

@@ -116,7 +116,7 @@ impl<H: Host> Keeper<'_, H> {
         // Even warm blocks need slots, and the table counts towards the limit.
         let growth = if self.ledger.can_grant_in_place(count) { 0 } else { TABLE_GROWTH_BYTES };
         let fits = self.limit_bytes.is_none_or(|limit| self.used_bytes() + growth <= limit);
-        (fits && self.ledger.has_vacancy() && self.borrow(growth).is_ok())
+        (fits && self.ledger.has_vacancy() && self.borrow(growth).is_ok() && self.back_next_slot())
             .then(|| self.grant(member, request, start..start + bytes, start + bytes))
     }
 
@@ -153,6 +153,9 @@ impl<H: Host> Keeper<'_, H> {
                 .map_err(|(limit, room)| short(limit, room.saturating_sub(TABLE_GROWTH_BYTES)))
         };
         let end = stretched.and_then(|end| admit(end).ok()).map_or_else(|| admit(paged.end), Ok)?;
+        if !self.back_next_slot() {
+            return Err(short(Limit::Kernel, 0));
+        }
         Ok(self.grant(member, request, blocks, end))
     }
 
@@ -189,7 +192,13 @@ impl<H: Host> Keeper<'_, H> {
         Grant { blocks: ids, offset: blocks.start, cold }
     }
 
+    fn back_next_slot(&self) -> bool {
+        let back = |index| self.table.back_group(index, |word| self.host.back(word));
+        self.ledger.next_opening().is_none_or(back)
+    }
+
     fn grant_slot(&mut self, block: Block, unbacked: bool) -> Option<ObjectId> {
+        self.back_next_slot().then_some(())?;
         let id =
             self.ledger.grant(Block { producer_pid: self.table.pid(block.producer), ..block })?;
         self.table.slot(id.slot())?.grant(id.generation(), block.offset, unbacked);
@@ -229,7 +238,7 @@ impl<H: Host> Keeper<'_, H> {
     pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Shortage> {
         self.admit_scope()?;
         let scope = self.grant_slot(Block::new(0, 0, member, Payer::default()), false);
-        scope.ok_or(short(Limit::Objects { count: self.ledger.capacity() }, 0))
+        scope.ok_or(short(Limit::Kernel, 0))
     }
 
     /// Warm memory in the wrong places is given back, to be backed again in the right one.

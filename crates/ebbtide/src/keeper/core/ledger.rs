@@ -130,6 +130,16 @@ impl Ledger {
         })
     }
 
+    /// The next slot, if it is the first of a group that is empty.
+    pub(super) fn next_opening(&self) -> Option<u32> {
+        match self.open.first() {
+            Some(number) => {
+                (self.groups[*number as usize].granted == 0).then_some(number * GROUP_SLOTS)
+            }
+            None => self.has_vacancy().then(|| self.reach()),
+        }
+    }
+
     pub(super) fn get(&self, slot: u32) -> Option<&Block> {
         let (group, position) = place(slot);
         self.groups.get(group)?.blocks.get(position)?.as_ref()

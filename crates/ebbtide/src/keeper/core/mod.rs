@@ -54,7 +54,7 @@ use super::Config;
 use crate::guards::Guard;
 use crate::protocol::{Payer, Refusal, Reply, Request};
 use crate::sys::process::ProcessId;
-use crate::table::{MemberId, Slot, Table};
+use crate::table::{MemberId, Slot, Table, Word};
 
 /// Milliseconds since the keeper started.
 pub(crate) type Millis = u64;
@@ -82,6 +82,8 @@ pub(crate) trait Host {
     /// Of the keeper's own cgroup and the machine.
     fn headroom_bytes(&self) -> u64;
     fn pid(&self) -> u32;
+    /// Backs the page of a word of the table, unless the kernel refuses.
+    fn back(&self, word: &Word) -> bool;
     /// Gives the keeper's own free memory back.
     fn trim_heap(&mut self);
     /// Must not block. The driver hands `punch` back to [`Keeper::punched`].

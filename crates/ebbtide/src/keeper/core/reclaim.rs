@@ -209,7 +209,8 @@ impl<'t, H: Host> Keeper<'t, H> {
             self.table.mark_dirty(index);
         }
         self.discard_pins(&dead);
-        dead.into_iter().for_each(|member| self.table.dismiss(member));
+        let can_dismiss = |m: &MemberId| self.table.back_last_reached(*m, |w| self.host.back(w));
+        dead.into_iter().filter(can_dismiss).for_each(|member| self.table.dismiss(member));
     }
 }
 

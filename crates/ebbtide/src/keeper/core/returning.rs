@@ -75,6 +75,7 @@ impl<H: Host> Keeper<'_, H> {
         let Some(time) = self.now.checked_sub(empty_ms) else { return };
         let slots = self.ledger.fence_emptied(time);
         if !slots.is_empty() {
+            slots.iter().for_each(|slots| self.table.note_punching(slots.clone()));
             let table =
                 slots.iter().flat_map(|slots| self.table.byte_ranges(slots.clone())).collect();
             self.start_punch(Punch { table, slots, ..Punch::default() });

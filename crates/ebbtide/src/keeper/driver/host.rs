@@ -13,8 +13,8 @@ use crate::keeper::Config;
 use crate::keeper::core::{Host, Punch, Transfer};
 use crate::protocol::Welcome;
 use crate::sys::process::ProcessId;
-use crate::sys::{self, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile};
-use crate::table::{MAX_SLOTS, MemberId, Table};
+use crate::sys::{self, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile, futex};
+use crate::table::{KEEPER_WORD, MAX_SLOTS, MemberId, Table, Word};
 use crate::units::GIB;
 use crate::{Error, Result, Size};
 
@@ -57,6 +57,9 @@ impl Files {
         let table =
             sys::create_memfd("ebbtide-table", table_bytes(slots)).context("create the table")?;
         let words = SharedWords::map(table.as_fd(), table_bytes(slots)).context("map the table")?;
+        if !futex::back(&words.words()[KEEPER_WORD]) {
+            return Err(Error::table_refused());
+        }
         let store_id = u64::from_le_bytes(sys::random().context("get random bytes")?);
         let spill = config.open_spill_file()?.map(Arc::new);
         let welcome =
@@ -154,6 +157,10 @@ impl Host for Linux {
 
     fn pid(&self) -> u32 {
         std::process::id()
+    }
+
+    fn back(&self, word: &Word) -> bool {
+        futex::back(word)
     }
 
     fn trim_heap(&mut self) {

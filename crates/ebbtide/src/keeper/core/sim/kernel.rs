@@ -40,6 +40,7 @@ pub(in super::super) struct Kernel<'t> {
     pub written_bytes: u64,
     /// What all transfers fail with.
     pub disk_fault: Option<DiskFault>,
+    pub refuses_table_pages: bool,
     pub present: BTreeSet<MemberId>,
     pub running: BTreeSet<u32>,
     /// What the cgroup allows the arena, once the processes' own heaps are taken off.
@@ -62,6 +63,7 @@ impl<'t> Kernel<'t> {
             file: RangeMap::new(),
             written_bytes: 0,
             disk_fault: None,
+            refuses_table_pages: false,
             present: BTreeSet::new(),
             running: BTreeSet::new(),
             capacity_bytes: 8 * GIB,
@@ -198,6 +200,10 @@ impl Host for Kernel<'_> {
 
     fn pid(&self) -> u32 {
         1
+    }
+
+    fn back(&self, _: &Word) -> bool {
+        !self.refuses_table_pages
     }
 
     fn trim_heap(&mut self) {}

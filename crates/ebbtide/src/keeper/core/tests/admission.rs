@@ -254,3 +254,27 @@ fn scopes_count_towards_the_limit_and_warm_memory_makes_way_for_them() {
     sim.release(member, &block);
     assert!(matches!(sim.call(request), Reply::Object(Some(_))));
 }
+
+#[test]
+fn a_page_of_the_table_that_the_kernel_refuses_is_a_shortage() {
+    let mut sim = unlimited();
+    let member = sim.join();
+    let first = sim.put(member, 64);
+    sim.kernel().refuses_table_pages = true;
+    let grant = sim.ask(member, 64, 256).unwrap();
+    assert_eq!(grant.blocks.len(), 63);
+    sim.claim_all(member, &grant, 64);
+    sim.back(&grant);
+    assert_eq!(sim.ask(member, 64, 1).unwrap_err().limit, Limit::Kernel);
+    assert_eq!(sim.open_scope(member), None);
+    assert_eq!(sim.kernel().table_bytes(), super::sim::HEADER_BYTES + PAGE);
+    sim.check_books();
+
+    sim.kernel().refuses_table_pages = false;
+    sim.kill(member);
+    sim.advance(5_000);
+    assert!(sim.table.backed_slot(first.id.slot()).is_none(), "a stale id would back its page");
+    let member = sim.join();
+    assert_eq!(sim.put(member, 64).id.slot(), first.id.slot());
+    assert!(sim.table.backed_slot(first.id.slot()).is_some());
+}
