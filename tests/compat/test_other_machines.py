@@ -67,6 +67,13 @@ def test_a_job_gets_its_bytes_and_gives_its_memory_back(machine):
     assert result.stdout == "checked\n"
 
 
+def test_a_limit_holds_and_batches_are_carried_on_an_imitation_of_gvisor():
+    need(ctypes.util.find_library("seccomp"), "libseccomp")
+    job = [EBBTIDE, "run", "--limit", "64MiB", "--", sys.executable, HERE / "job_on_gvisor.py"]
+    env = {"PYTHONPATH": str(ROOT / "tests")}
+    assert run([sys.executable, HERE / "gvisor.py", *job], env=env).stdout == "checked\n"
+
+
 def test_signals_do_not_keep_an_old_kernel_from_ever_backing_an_object(served):
     source = "import ebbtide; assert ebbtide.get(ebbtide.put(b'x' * (1 << 25))) == b'x' * (1 << 25)"
     prefix = pretending("an old kernel and a profiler")

@@ -250,9 +250,10 @@ impl Store {
         let stats = serde_json::json!(blocking(py, NO_WAIT, |deadline| session.stats(deadline))?);
         let dict = PyDict::new(py);
         for (key, value) in stats.as_object().into_iter().flatten() {
-            match value.as_str() {
-                Some(text) => dict.set_item(key, text)?,
-                None => dict.set_item(key, value.as_u64())?,
+            match value {
+                serde_json::Value::String(text) => dict.set_item(key, text)?,
+                serde_json::Value::Bool(flag) => dict.set_item(key, flag)?,
+                number => dict.set_item(key, number.as_u64())?,
             }
         }
         Ok(dict)

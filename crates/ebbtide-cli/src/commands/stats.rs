@@ -26,14 +26,22 @@ pub(super) fn stats(Options { target, json }: Options) -> Result<(), Failure> {
     if json {
         return print_json(&json!(stats));
     }
+    let backed = match stats.is_measured {
+        true => "what the kernel has given it:",
+        false => "an estimate, since this kernel's own figure is unknown:",
+    };
+    let warm = match stats.returns_memory {
+        true => "free, kept for reuse; `ebbtide trim` returns it",
+        false => "free, kept for reuse; this kernel cannot take it back",
+    };
     let mut out = io::stdout().lock();
     for (label, bytes, meaning) in [
         ("limit", stats.limit_bytes, "the most that the store may hold"),
         ("reserve", stats.reserve_bytes, "what no other tenant can take"),
-        ("backed", stats.backed_bytes, "what the kernel has given it:"),
+        ("backed", stats.backed_bytes, backed),
         ("  live", stats.live_bytes, "objects that something holds"),
         ("  slack", stats.slack_bytes, "the rest of their pages"),
-        ("  warm", stats.warm_bytes, "free, kept for reuse; `ebbtide trim` returns it"),
+        ("  warm", stats.warm_bytes, warm),
         ("  bookkeeping", stats.bookkeeping_bytes, "the shared table"),
         ("  returning", stats.returning_bytes, "on its way back to the kernel"),
         ("spilled", stats.spilled_bytes, "objects that are on disk"),

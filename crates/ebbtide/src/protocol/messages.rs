@@ -323,6 +323,11 @@ pub struct Stats {
     pub grants: u64,
     /// Bytes that had to be newly backed, since the store started.
     pub cold_granted_bytes: u64,
+    /// `false` where the kernel's figure is unknown, as on gVisor. `backed_bytes` and
+    /// `bookkeeping_bytes` are then the keeper's estimates.
+    pub is_measured: bool,
+    /// `false` where the kernel punches no holes, so that freed memory stays warm.
+    pub returns_memory: bool,
     /// In the keeper's own PID namespace.
     pub keeper_pid: u32,
     /// Whose figures these are: `default`, unless the store was configured with tenants.

@@ -1,5 +1,6 @@
 //! The boundary with the kernel.
 
+mod abilities;
 pub(crate) mod access;
 mod bell;
 mod copy;
@@ -14,6 +15,7 @@ pub(crate) mod socket;
 mod spill_file;
 mod words;
 
+pub(crate) use abilities::Abilities;
 pub(crate) use bell::Bell;
 pub use copy::copy_into_object;
 pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};

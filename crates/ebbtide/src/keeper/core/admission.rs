@@ -172,7 +172,8 @@ impl<H: Host> Keeper<'_, H> {
         self.note_granted(&(blocks.start..end));
         self.grants += 1;
         self.peak_bytes = self.peak_bytes.max(self.space.committed_bytes());
-        self.cold_granted_bytes += cold.iter().map(size).sum::<u64>();
+        let cold_bytes = cold.iter().map(size).sum::<u64>();
+        self.cold_granted_bytes += cold_bytes;
         if cold.len() > MAX_COLD_RANGES {
             let all = cold[0].start..cold[cold.len() - 1].end;
             cold = vec![all];
@@ -183,6 +184,7 @@ impl<H: Host> Keeper<'_, H> {
                 self.grant_slot(block, !cold.is_empty())
             })
             .collect();
+        ids.first().inspect(|first| self.note_backing(first.slot(), cold_bytes));
         let margin = blocks.start + ids.len() as u64 * request.block_bytes..end;
         match ids.first() {
             Some(first) if !margin.is_empty() => _ = self.margins.insert(first.slot(), margin),

@@ -9,6 +9,7 @@ mod budget;
 mod custody;
 mod disk;
 mod ending;
+mod estimates;
 mod heap;
 mod ledger;
 mod names;
@@ -37,6 +38,7 @@ pub use budget::Quota;
 pub(crate) use budget::{Budget, Share};
 use custody::Custody;
 pub(crate) use disk::{Transfer, Transferred};
+use estimates::Backing;
 use heap::Heap;
 use ledger::Ledger;
 use names::Names;
@@ -53,6 +55,7 @@ use waiting::{Awaited, Need, Waiter};
 use super::Config;
 use crate::guards::Guard;
 use crate::protocol::{Payer, Refusal, Reply, Request};
+use crate::sys::Abilities;
 use crate::sys::process::ProcessId;
 use crate::table::{MemberId, Slot, Table, Word};
 
@@ -123,6 +126,8 @@ pub(crate) struct Keeper<'t, H> {
     punches_running: u64,
     audit: Audit,
     heap: Heap,
+    abilities: Abilities,
+    backings: Vec<Backing>,
     /// Nothing beyond this offset has ever been granted.
     arena_reach: u64,
     ticked_at: Millis,
@@ -170,6 +175,8 @@ impl<'t, H: Host> Keeper<'t, H> {
             punches_running: 0,
             audit: Audit::default(),
             heap: Heap::default(),
+            abilities: Abilities::ALL,
+            backings: Vec::new(),
             arena_reach: 0,
             ticked_at: 0,
             probed_at: 0,
@@ -200,7 +207,14 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     fn answer(&mut self, client: ClientId, request: Request) -> Result<Option<Reply>, Refusal> {
         Ok(Some(match request {
-            Request::Allocate(request) => {
+            Request::Allocate(mut request) => {
+                if !self.abilities.counts_pages {
+                    request.room.arena_backed_bytes = self.settled_bytes();
+                }
+                // Another cgroup's warm memory could never become cold for this one.
+                if !self.abilities.punches_holes {
+                    request.payer = Payer::default();
+                }
                 let (member, wait_ms) = (admission::check(&request)?, request.wait_ms);
                 let room =
                     Awaited::Room { need: Need::Blocks(member, request), has_appealed: false };
@@ -312,6 +326,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             self.yield_to_pressure();
             self.inspect();
             self.audit();
+            self.settled_bytes();
             if self.heap.is_due_for_trim(now, self.record_count()) {
                 self.host.trim_heap();
             }

@@ -42,8 +42,7 @@ impl<H: Host> Keeper<'_, H> {
                 warm_bytes += self.ledger.get(index).map_or(0, |block| block.bytes);
             }
         }
-        let (arena_bytes, table_bytes) =
-            (self.host.arena_backed_bytes(), self.host.table_backed_bytes());
+        let (arena_bytes, table_bytes) = (self.arena_backed_bytes(), self.table_backed_bytes());
         let kept_bytes = self.space.committed_bytes() - self.space.returning_bytes();
         let backed_bytes = arena_bytes + table_bytes;
         let could_grow_to = || {
@@ -66,6 +65,8 @@ impl<H: Host> Keeper<'_, H> {
             members: self.table.members().count() as u64,
             grants: self.grants,
             cold_granted_bytes: self.cold_granted_bytes,
+            is_measured: self.abilities.counts_pages,
+            returns_memory: self.abilities.punches_holes,
             keeper_pid: self.host.pid(),
             tenant: self.tenant.clone(),
         }

@@ -72,7 +72,8 @@ impl<H: Host> Keeper<'_, H> {
     }
 
     pub(super) fn return_table_pages(&mut self, empty_ms: Millis) {
-        let Some(time) = self.now.checked_sub(empty_ms) else { return };
+        let time = self.now.checked_sub(empty_ms).filter(|_| self.abilities.punches_holes);
+        let Some(time) = time else { return };
         let slots = self.ledger.fence_emptied(time);
         if !slots.is_empty() {
             slots.iter().for_each(|slots| self.table.note_punching(slots.clone()));
@@ -84,7 +85,7 @@ impl<H: Host> Keeper<'_, H> {
 
     /// What the kernel has backed of the arena beyond our books.
     pub(super) fn excess_bytes(&self) -> u64 {
-        self.host.arena_backed_bytes().saturating_sub(self.space.committed_bytes())
+        self.arena_backed_bytes().saturating_sub(self.space.committed_bytes())
     }
 
     /// The disk pins the huge pages that it works on, so in a store that spills a punch often
@@ -120,7 +121,7 @@ impl<H: Host> Keeper<'_, H> {
         };
         self.audit.interval_ms = interval_ms.clamp(RECHECK_MS.start, RECHECK_MS.end);
         self.audit.due = self.now + self.audit.interval_ms;
-        let table_bytes = self.host.table_backed_bytes();
+        let table_bytes = self.table_backed_bytes();
         if has_failed || table_bytes > self.audit.table_bytes + TOLERANCE_BYTES {
             self.ledger.suspect_all_empty();
             self.audit.table_bytes = table_bytes;

@@ -31,6 +31,8 @@ pub(super) struct Space {
     repeated: Runs,
     retention: Retention,
     returning_bytes: u64,
+    /// Where nothing can be punched, what has been warm stays warm.
+    keeps_all: bool,
 }
 
 impl Space {
@@ -49,6 +51,19 @@ impl Space {
             repeated: Runs::default(),
             retention: Retention::new(retain),
             returning_bytes: 0,
+            keeps_all: false,
+        }
+    }
+
+    pub(super) fn keep_all(&mut self) {
+        self.keeps_all = true;
+    }
+
+    /// Free memory that one block could have, be it by way of a punch.
+    pub(super) fn reusable_bytes(&self) -> u64 {
+        match self.keeps_all {
+            true => self.warm.all().largest().as_ref().map_or(0, size),
+            false => self.aging_bytes() + self.returning_bytes(),
         }
     }
 
@@ -168,12 +183,18 @@ impl Space {
         self.doubtful.insert(pages);
         self.free.insert(range.clone());
         self.warm.insert(range.clone(), payer);
-        self.discard(&range, punches);
+        match self.keeps_all {
+            true => self.ages.insert(range, 0),
+            false => _ = self.discard(&range, punches),
+        }
     }
 
     /// Sets aside, for punching, the warm memory whose time is up.
     pub(super) fn expire(&mut self, now: Millis, punches: &mut Vec<Range<u64>>) {
-        let Some(cutoff) = now.checked_sub(self.retention.base_ms()) else { return };
+        let Some(cutoff) = now.checked_sub(self.retention.base_ms()).filter(|_| !self.keeps_all)
+        else {
+            return;
+        };
         let mut overdue_bytes = self.ages.bytes_unused_since(cutoff);
         while let Some((piece, used_at)) = self.ages.oldest()
             && used_at <= cutoff
@@ -192,6 +213,7 @@ impl Space {
     /// Sets aside at least `bytes` of warm memory if there is that much, oldest first.
     pub(super) fn evict(&mut self, mut bytes: u64, punches: &mut Vec<Range<u64>>) {
         while bytes > 0
+            && !self.keeps_all
             && let Some((piece, _)) = self.ages.oldest()
         {
             let part = piece.end - bytes.min(size(&piece))..piece.end;
@@ -222,6 +244,9 @@ impl Space {
 
     /// Sets aside the cold memory below `end`, to punch again what the kernel did not let go of.
     pub(super) fn fence_cold(&mut self, end: u64, punches: &mut Vec<Range<u64>>) {
+        if self.keeps_all {
+            return;
+        }
         for pages in self.cold.parts(&(0..end)).collect::<Vec<_>>() {
             self.cold.remove(&pages);
             self.repeated.insert(pages.clone());

@@ -187,7 +187,7 @@ impl<'t, H: Host> Keeper<'t, H> {
         if self.spills.as_ref().is_none_or(|spills| spills.is_stopped) {
             return;
         }
-        let free_bytes = self.space.aging_bytes() + self.space.returning_bytes();
+        let free_bytes = self.space.reusable_bytes();
         let wanted_bytes = wanted_bytes.saturating_sub(room_bytes).saturating_sub(free_bytes);
         let mut obstacle = None;
         // Each turn is tried once. A slot that has been used meanwhile gets a later one.

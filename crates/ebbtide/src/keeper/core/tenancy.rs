@@ -83,7 +83,7 @@ impl<H: Host> Keeper<'_, H> {
     }
 
     pub(super) fn used_bytes(&self) -> u64 {
-        self.space.committed_bytes() + self.host.table_backed_bytes()
+        self.space.committed_bytes() + self.table_backed_bytes()
     }
 
     /// Books `bytes` more with the node, or else returns the limit and the room under it.
@@ -180,11 +180,11 @@ impl<H: Host> Keeper<'_, H> {
 
     /// How far the kernel's figure is beyond both the limit and the books, if that is far.
     fn overdraft_bytes(&self) -> u64 {
-        let table_bytes = self.host.table_backed_bytes();
+        let table_bytes = self.table_backed_bytes();
         let fullest_table_bytes = Table::word_count(self.ledger.reach()) as u64 * 8;
         let booked_bytes = self.space.committed_bytes() + table_bytes.min(fullest_table_bytes);
         let allowed_bytes = self.limit_bytes.unwrap_or(u64::MAX).max(booked_bytes);
-        let bytes = (self.host.arena_backed_bytes() + table_bytes).saturating_sub(allowed_bytes);
+        let bytes = (self.arena_backed_bytes() + table_bytes).saturating_sub(allowed_bytes);
         if bytes > OVERDRAFT_BYTES.max(allowed_bytes / 8) { bytes } else { 0 }
     }
 }

@@ -3,6 +3,7 @@
 mod admission;
 mod custody;
 mod ending;
+mod gvisor;
 mod hostile;
 mod origins;
 mod pins;

@@ -13,7 +13,7 @@ use crate::keeper::Config;
 use crate::keeper::core::{Host, Punch, Transfer};
 use crate::protocol::Welcome;
 use crate::sys::process::ProcessId;
-use crate::sys::{self, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile, futex};
+use crate::sys::{self, Abilities, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile, futex};
 use crate::table::{KEEPER_WORD, MAX_SLOTS, MemberId, Table, Word};
 use crate::units::GIB;
 use crate::{Error, Result, Size};
@@ -29,6 +29,7 @@ pub(super) struct Files {
     pub words: Arc<SharedWords>,
     pub spill: Option<Arc<SpillFile>>,
     pub welcome: Welcome,
+    pub abilities: Abilities,
 }
 
 impl Files {
@@ -64,7 +65,15 @@ impl Files {
         let spill = config.open_spill_file()?.map(Arc::new);
         let welcome =
             Welcome { store_id, arena_bytes, slots, is_member: true, spills: spill.is_some() };
-        Ok(Self { arena: arena.into(), table: table.into(), words: words.into(), spill, welcome })
+        let abilities = Abilities::probe(&arena);
+        Ok(Self {
+            arena: arena.into(),
+            table: table.into(),
+            words: words.into(),
+            spill,
+            welcome,
+            abilities,
+        })
     }
 
     pub(super) fn table(&self) -> Table<'_> {

@@ -117,6 +117,7 @@ fn keep_in(
         next_client: FIRST_CLIENT,
         started: Instant::now(),
     };
+    driver.keeper.adapt_to(files.abilities);
     if files.spill.is_some() {
         driver.keeper.enable_spilling(SpillFile::max_bytes());
         driver.keeper.set_spill_limit(config.spill_limit_bytes);
