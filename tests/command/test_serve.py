@@ -18,7 +18,9 @@ def test_a_signal_stops_it_cleanly_and_views_stay_valid(tmp_path, number):
         view = store.get(store.create(9).seal())
         before = view.tobytes()
         server.send_signal(number)
-        assert (server.wait(PATIENCE), server.stderr.read()) == (0, "")
+        assert server.wait(PATIENCE) == 0
+        (said,) = server.stderr.readlines()
+        assert "the store has stopped" in said
     assert not list(path.parent.iterdir()) and view.tobytes() == before
     with pytest.raises(ebbtide.StoreGone):
         store.put(1)

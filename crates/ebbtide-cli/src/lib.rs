@@ -25,6 +25,7 @@ use wording::echoed;
 /// Runs a command line, program name included, and returns its exit status.
 #[doc(hidden)]
 pub fn main(command_line: impl IntoIterator<Item = OsString>, launcher: &Launcher) -> u8 {
+    ebbtide::init_logging();
     let command = match Arguments::try_parse_from(command_line) {
         Ok(arguments) => arguments.command,
         Err(mut usage) => {

@@ -15,6 +15,9 @@
 //! store.set_name("greeting", &greeting, None)?;
 //! # Ok::<(), ebbtide::Error>(())
 //! ```
+//!
+//! The crate logs through [`tracing`]. A program with no subscriber of its own calls
+//! [`init_logging`], which follows `EBBTIDE_LOG` and is safe in a process that forks.
 
 #![cfg_attr(all(test, loom), allow(dead_code, unused_imports))]
 
@@ -34,6 +37,7 @@ pub mod fuzzing;
 mod guards;
 #[cfg(not(all(test, loom)))]
 mod keeper;
+mod logging;
 #[cfg(not(all(test, loom)))]
 mod protocol;
 mod sys;
@@ -41,6 +45,7 @@ mod table;
 mod units;
 
 pub use error::{Error, Result};
+pub use logging::init_logging;
 pub use units::{Retain, Size};
 #[cfg(not(all(test, loom)))]
 pub use {
@@ -65,6 +70,7 @@ pub mod internal {
     pub use crate::keeper::{
         Node, Plan, Quota, Server, SpillPlan, TenantPlan, become_private_keeper,
     };
+    pub use crate::logging::SERVER_LOG;
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
     pub use crate::sys::copy_into_object;
     pub use crate::sys::process::{ProcessId, run_detached};

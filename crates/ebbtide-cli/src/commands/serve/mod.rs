@@ -12,14 +12,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use clap::Args;
-use ebbtide::internal::{Node, Plan, SOCKET_VARIABLE, Server};
+use ebbtide::internal::{Node, Plan, SERVER_LOG, SOCKET_VARIABLE, Server};
 use ebbtide::{Config, Size};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::options::Settings;
 use crate::failure::Failure;
-use crate::output::say;
 use crate::views::web;
 
 #[derive(Args)]
@@ -56,7 +55,7 @@ pub(crate) fn serve(options: &Options) -> Result<(), Failure> {
 fn serve_one(socket: &Path, config: Config) -> Result<(), Failure> {
     let stop = stop_on_signals().map_err(cannot_catch_signals)?;
     let server = Server::bind(socket, config)?;
-    say(format_args!("serving at {}", socket.display()));
+    tracing::info!(target: SERVER_LOG, "serving at {}", socket.display());
     tell_service_manager();
     Ok(server.serve_until(stop.as_fd())?)
 }
@@ -64,15 +63,19 @@ fn serve_one(socket: &Path, config: Config) -> Result<(), Failure> {
 fn serve_tenants(file: &Path) -> Result<(), Failure> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(cannot_catch_signals)?;
     let plan = config::read(file)?;
-    let mut node = Node::start(&plan, |news| say(news))?;
+    let mut node = Node::start(&plan)?;
     for tenant in &plan.tenants {
-        say(format_args!("serving at {} for tenant {}", tenant.socket.display(), tenant.name));
+        tracing::info!(target: SERVER_LOG, "serving at {} for tenant {}", tenant.socket.display(), tenant.name);
     }
     tell_service_manager();
     for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
         match config::read(file).and_then(|plan| Ok(node.apply(&plan).map(|()| plan)?)) {
-            Ok(plan) => say(format_args!("reloaded {}: {}", file.display(), summary(&plan))),
-            Err(why) => say(format_args!("not reloaded, so nothing has changed: {why}")),
+            Ok(plan) => {
+                tracing::info!(target: SERVER_LOG, "reloaded {}: {}", file.display(), summary(&plan))
+            }
+            Err(why) => {
+                tracing::error!(target: SERVER_LOG, "not reloaded, so nothing has changed: {why}")
+            }
         }
     }
     Ok(())

@@ -82,7 +82,7 @@ impl<H: Host> Keeper<'_, H> {
         if self.tenancy.is_some() { Limit::Tenant { bytes } } else { Limit::Store { bytes } }
     }
 
-    pub(super) fn used_bytes(&self) -> u64 {
+    pub(crate) fn used_bytes(&self) -> u64 {
         self.space.committed_bytes() + self.table_backed_bytes()
     }
 

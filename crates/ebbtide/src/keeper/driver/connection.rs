@@ -22,7 +22,7 @@ pub(super) struct Door<'a> {
 }
 
 /// The connection is to be closed. The client has been told why, if it is listening.
-pub(super) struct Closed;
+pub(super) struct Closed(pub Option<Refusal>);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -43,10 +43,10 @@ pub(super) struct Connection {
 }
 
 impl Door<'_> {
-    pub(super) fn admit(&self, socket: OwnedFd, now: Millis) -> Option<Connection> {
+    pub(super) fn admit(&self, socket: OwnedFd, now: Millis) -> Result<Connection, Closed> {
         // Sent before anything is read, so that a client of any version learns ours.
-        socket::send(socket.as_fd(), &GREETING, &[]).ok()?;
-        let peer = socket::peer_uid(socket.as_fd()).ok()?;
+        socket::send(socket.as_fd(), &GREETING, &[]).map_err(|_| Closed(None))?;
+        let peer = socket::peer_uid(socket.as_fd()).map_err(|_| Closed(None))?;
         let owner = rustix::process::geteuid().as_raw();
         let is_in_charge = peer == owner || (peer == 0 && self.secret.is_none());
         let may_join = self.users.contains(&peer) || (self.users.is_empty() && is_in_charge);
@@ -54,15 +54,14 @@ impl Door<'_> {
         let connection =
             Connection { socket, inbox, stage, may_join, awaits_reply: false, heard_at: now };
         if may_join || is_in_charge {
-            return Some(connection);
+            return Ok(connection);
         }
-        connection.refuse(Refusal::AccessDenied(match self.users.is_empty() {
+        Err(connection.refuse(Refusal::AccessDenied(match self.users.is_empty() {
             true => {
                 format!("the store belongs to user {owner}, and this process runs as user {peer}")
             }
             false => format!("user {peer} is not among the uids of this tenant"),
-        }));
-        None
+        })))
     }
 }
 
@@ -88,7 +87,8 @@ impl Connection {
 
     /// Reads what has arrived, and returns a request for the core once one is complete.
     pub(super) fn read(&mut self, door: &Door<'_>, now: Millis) -> Result<Option<Request>, Closed> {
-        socket::receive(self.socket.as_fd(), &mut self.inbox.bytes, None).map_err(|_| Closed)?;
+        socket::receive(self.socket.as_fd(), &mut self.inbox.bytes, None)
+            .map_err(|_| Closed(None))?;
         self.heard_at = now;
         let request =
             self.inbox.next().map_err(|error| self.refuse(Refusal::Protocol(error.to_string())))?;
@@ -104,7 +104,7 @@ impl Connection {
             }
             (Stage::New, Request::Hello { challenge }) => {
                 let proof = door.secret.map(|secret| secret.prove(Side::Keeper, &challenge));
-                let challenge = sys::random().map_err(|_| Closed)?;
+                let challenge = sys::random().map_err(|_| Closed(None))?;
                 self.stage = Stage::Challenged(challenge);
                 self.send(&Reply::Challenge { proof, challenge }, &[])?;
             }
@@ -138,22 +138,23 @@ impl Connection {
         if let (Stage::Observer, Reply::Inventory(page)) = (self.stage, &mut reply) {
             page.objects.iter_mut().for_each(|object| object.name = None);
         }
-        let sent = socket::send(self.socket.as_fd(), &encode(&reply).map_err(|_| Closed)?, &[]);
+        let sent =
+            socket::send(self.socket.as_fd(), &encode(&reply).map_err(|_| Closed(None))?, &[]);
         match sent.map_err(|error| Errno::from_io_error(&error)) {
             Ok(()) => self.awaits_reply = false,
             Err(Some(Errno::NOMEM | Errno::NOBUFS)) => return Ok(Some(reply)),
-            Err(_) => return Err(Closed),
+            Err(_) => return Err(Closed(None)),
         }
         Ok(None)
     }
 
     fn refuse(&self, refusal: Refusal) -> Closed {
-        let _ = self.send(&Reply::Refused(refusal), &[]);
-        Closed
+        let _ = self.send(&Reply::Refused(refusal.clone()), &[]);
+        Closed(Some(refusal))
     }
 
     fn send(&self, reply: &Reply, fds: &[BorrowedFd<'_>]) -> Result<(), Closed> {
-        socket::send(self.socket.as_fd(), &encode(reply).map_err(|_| Closed)?, fds)
-            .map_err(|_| Closed)
+        socket::send(self.socket.as_fd(), &encode(reply).map_err(|_| Closed(None))?, fds)
+            .map_err(|_| Closed(None))
     }
 }

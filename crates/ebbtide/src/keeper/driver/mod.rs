@@ -3,6 +3,7 @@
 mod connection;
 mod endpoint;
 mod host;
+mod journal;
 mod node;
 mod private;
 mod server;
@@ -13,8 +14,9 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use connection::{Connection, Door};
+use connection::{Closed, Connection, Door};
 use host::{Files, Linux};
+use journal::Journal;
 pub use node::{Node, Plan, SpillPlan, TenantPlan};
 pub use private::become_private_keeper;
 pub(crate) use private::{ORDERS_VARIABLE, Orders};
@@ -32,7 +34,7 @@ use crate::sys::process::ProcessId;
 use crate::sys::{self, SpillFile, futex};
 use crate::table::{KEEPER_WORD, MAX_MEMBERS};
 use crate::units::millis;
-use crate::{Error, Result};
+use crate::{Error, Result, Size};
 
 const LISTENER: u64 = 0;
 const FINISHED: u64 = 1;
@@ -61,6 +63,7 @@ enum Lifetime<'a> {
 struct Driver<'a> {
     keeper: Keeper<'a, Linux>,
     door: Door<'a>,
+    journal: Journal,
     epoll: OwnedFd,
     listener: BorrowedFd<'a>,
     connections: BTreeMap<ClientId, Connection>,
@@ -109,6 +112,7 @@ fn keep_in(
             sys::page_bytes(),
         ),
         door: Door { files: &files, secret, users: Vec::new() },
+        journal: Journal::new("the store".into()),
         epoll,
         listener,
         connections: BTreeMap::new(),
@@ -124,14 +128,30 @@ fn keep_in(
     }
     let mut has_terms = true;
     if let Lifetime::Tenant(lease) = lifetime {
+        driver.journal.subject = format!("tenant {}", lease.name);
         driver.started = lease.started;
         driver.keeper.become_tenant(&lease.name, lease.open_share());
         has_terms = driver.read_lease(lease);
+    }
+    if !files.abilities.punches_holes {
+        let subject = &driver.journal.subject;
+        tracing::warn!(
+            "{subject} keeps its peak: this kernel or sandbox punches no holes in files"
+        );
     }
     let outcome = if has_terms { driver.run(lifetime) } else { Ok(()) };
     // First, so that a member that misses an object also finds the reason.
     drop(death_mark);
     driver.wind_up();
+    if outcome.is_ok() {
+        let (subject, kept) = (&driver.journal.subject, Size(driver.keeper.used_bytes()));
+        match driver.keeper.member_count() {
+            0 => tracing::info!("{subject} has stopped"),
+            count => tracing::info!(
+                "{subject} has stopped, leaving {kept} to {count} connected processes"
+            ),
+        }
+    }
     outcome
 }
 
@@ -255,7 +275,16 @@ impl Driver<'_> {
         let client = self.next_client;
         self.next_client += 1;
         if watch(&self.epoll, socket.as_fd(), client).is_ok() {
-            self.connections.extend(self.door.admit(socket, self.now()).map(|c| (client, c)));
+            match self.door.admit(socket, self.now()) {
+                Ok(connection) => _ = self.connections.insert(client, connection),
+                Err(closed) => self.note(closed),
+            }
+        }
+    }
+
+    fn note(&mut self, Closed(refusal): Closed) {
+        if let Some(refusal) = refusal {
+            self.journal.refused(self.now(), &refusal);
         }
     }
 
@@ -272,7 +301,10 @@ impl Driver<'_> {
         let now = self.now();
         match self.connections.get_mut(&client).map(|connection| connection.read(&self.door, now)) {
             Some(Ok(Some(request))) => self.keeper.handle(now, client, request),
-            Some(Err(_)) => self.close(client),
+            Some(Err(closed)) => {
+                self.note(closed);
+                self.close(client);
+            }
             Some(Ok(None)) | None => {}
         }
     }
@@ -280,15 +312,20 @@ impl Driver<'_> {
     fn finish_work(&mut self) {
         let (punches, transfers) = self.keeper.host.finished();
         for punch in punches {
+            self.journal.punched(self.now(), &punch);
             self.keeper.punched(self.now(), punch);
         }
         for (transfer, outcome) in transfers {
+            if let Err(fault) = outcome {
+                self.journal.transfer_failed(self.now(), &transfer, fault);
+            }
             self.keeper.transferred(self.now(), transfer, outcome);
         }
     }
 
     fn send_replies(&mut self) {
         for (client, reply) in std::mem::take(&mut self.keeper.replies) {
+            self.journal.replied(self.now(), &reply);
             match self.connections.get_mut(&client).map(|connection| connection.answer(reply)) {
                 Some(Ok(Some(unsent))) => self.keeper.replies.push((client, unsent)),
                 Some(Err(_)) => self.close(client),

@@ -85,18 +85,16 @@ struct Running {
 pub struct Node {
     budget: Budget,
     started: Instant,
-    log: fn(&str),
     spill_directory: Option<PathBuf>,
     /// By socket.
     running: BTreeMap<PathBuf, Running>,
 }
 
 impl Node {
-    /// `log` is told when a tenant's store ends, on any thread.
-    pub fn start(plan: &Plan, log: fn(&str)) -> Result<Self> {
+    pub fn start(plan: &Plan) -> Result<Self> {
         let (budget, running) = Default::default();
         let (started, spill_directory) = (Instant::now(), plan.spill_directory());
-        let mut node = Self { budget, started, log, spill_directory, running };
+        let mut node = Self { budget, started, spill_directory, running };
         node.apply(plan)?;
         Ok(node)
     }
@@ -133,7 +131,7 @@ impl Node {
         );
         end_all(ended.iter().map(|(_, tenant, _)| tenant), END_TIMEOUT);
         for (name, _, why) in &ended {
-            (self.log)(&format!("the store of tenant {name} has ended: {why}"));
+            tracing::warn!("the store of tenant {name} has ended: {why}");
         }
         for Running { plan: TenantPlan { name, quota, users, .. }, tenant, endpoint } in
             self.running.values()
@@ -147,7 +145,7 @@ impl Node {
                 max_connections,
             });
             if let Err(error) = endpoint.open_to(users) {
-                (self.log)(&format!("tenant {name}: {error}"));
+                tracing::error!("tenant {name}: {error}");
             }
         }
         Ok(())
@@ -159,7 +157,7 @@ impl Node {
             let most_bytes = limit_bytes.max(Gauge::of_this_process().capacity_bytes());
             let config = Config::default().limit(Size(most_bytes));
             let config = self.spill_directory.iter().fold(config, Config::spill_dir);
-            let premises = Premises { listener: endpoint.listener.clone(), config, log: self.log };
+            let premises = Premises { listener: endpoint.listener.clone(), config };
             Tenant::prepare(&next.name, &self.budget, self.started, premises)
         };
         match self.running.get(&next.socket) {

@@ -9,7 +9,7 @@ use crate::keeper::Config;
 use crate::protocol::{GREETING, Refusal, Reply, Secret, encode};
 use crate::sys::process::{ProcessId, run_detached};
 use crate::sys::socket;
-use crate::{Error, Result};
+use crate::{Error, Result, logging};
 
 /// Carries [`Orders`] to the new keeper. A command line would show the secret to every user.
 pub(crate) const ORDERS_VARIABLE: &str = "EBBTIDE_KEEPER_ORDERS";
@@ -48,18 +48,26 @@ pub fn become_private_keeper() -> Result<()> {
     })?;
     let stdin = std::io::stdin();
     let listener = stdin.as_fd();
-    run_detached(&[listener], || {
+    // Otherwise the job's standard error is closed here, so that its reader need not wait for us.
+    let stderr = logging::wants_standard_error().then(rustix::stdio::stderr);
+    let kept: Vec<_> = std::iter::once(listener).chain(stderr).collect();
+    run_detached(&kept, || {
         let _ = rustix::thread::set_name(c"ebbtide-keeper");
+        match orders.root {
+            Some(root) => tracing::info!("keeping a private store for the job of pid {}", root.pid),
+            None => tracing::info!("keeping a private store"),
+        }
         if let Err(error) =
             keep(listener, &orders.config, Some(orders.secret), Lifetime::Job(orders.root))
         {
+            tracing::error!("the store has failed: {error}");
             tell_waiting_clients(listener, &error);
         }
     })
     .context("detach the keeper")
 }
 
-/// A detached keeper has nowhere else to say why it could not start.
+/// A detached keeper has often nowhere else to say why it could not start.
 fn tell_waiting_clients(listener: BorrowedFd<'_>, error: &Error) {
     let refusal = Reply::Refused(Refusal::Full(format!("the store could not start: {error}")));
     let farewell = [&GREETING[..], &encode(&refusal).unwrap_or_default()].concat();

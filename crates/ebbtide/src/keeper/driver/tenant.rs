@@ -60,7 +60,6 @@ impl Lease {
 pub(super) struct Premises {
     pub listener: Arc<OwnedFd>,
     pub config: Config,
-    pub log: fn(&str),
 }
 
 /// Dropping it ends the store.
@@ -118,7 +117,7 @@ impl Drop for Tenant {
 
 /// Keeps a store, and a new one whenever that ends before the lease does.
 fn serve(lease: &Lease, premises: &Premises, first: Files) {
-    let Premises { listener, config, log } = premises;
+    let Premises { listener, config } = premises;
     let (mut first, mut pause) = (Some(first), RESTART_PAUSE);
     while lease.terms().is_some() {
         let began = Instant::now();
@@ -131,7 +130,7 @@ fn serve(lease: &Lease, premises: &Premises, first: Files) {
             Ok(Err(error)) => error.to_string(),
             Err(_) => "its keeper failed".into(),
         };
-        log(&format!("tenant {} is disconnected, and starts again empty: {why}", lease.name));
+        tracing::error!("tenant {} is disconnected, and starts again empty: {why}", lease.name);
         pause = if began.elapsed() > pause { RESTART_PAUSE } else { 2 * pause };
         pause = pause.min(LONGEST_RESTART_PAUSE);
         std::thread::sleep(pause);
