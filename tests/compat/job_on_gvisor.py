@@ -1,4 +1,4 @@
-"""A job under `ebbtide run --limit 64MiB`, where the store can neither measure nor return memory."""
+"""A job under `ebbtide run --limit 64MiB`, on a kernel that neither counts nor frees pages."""
 
 import multiprocessing
 import subprocess

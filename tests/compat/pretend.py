@@ -7,7 +7,7 @@ import ctypes
 import os
 import signal
 import sys
-from errno import EACCES, EINTR, EINVAL, ENOSYS, ENOTTY, EOPNOTSUPP, EPERM
+from errno import EACCES, EFAULT, EINTR, EINVAL, ENOSYS, ENOTTY, EOPNOTSUPP, EPERM
 
 ALLOW, FAIL = 0x7FFF0000, 0x00050000
 EQUALS, AT_LEAST = 4, 5
@@ -16,6 +16,7 @@ EQUALS, AT_LEAST = 4, 5
 SINCE_5_1 = range(424, 480)
 SINCE_3_18 = ["statx", "rseq", "membarrier", "copy_file_range", "preadv2", "pwritev2", "mlock2"]
 CLONE3 = 435
+FUTEX_WAKE = 1
 MADV_WIPEONFORK, MADV_COLLAPSE = 18, 25
 MFD_CLOEXEC_AND_SEALING, MFD_HUGETLB = 3, 4
 FALLOC_FL_PUNCH_HOLE = 2
@@ -47,6 +48,8 @@ MACHINES = {
         ("fallocate", EINTR, 3, AT_LEAST, 1 << 20),
     ],
     "a strict sandbox": [*nothing_new(EPERM, EPERM), ("set_robust_list", EPERM)],
+    # The way in which a page of the table is backed, as strict overcommit would refuse it.
+    "nothing left to commit": [("futex", EFAULT, 1, EQUALS, FUTEX_WAKE)],
     "no memfd": [("memfd_create", ENOSYS)],
     "no holes": [("fallocate", EOPNOTSUPP, 1, AT_LEAST, FALLOC_FL_PUNCH_HOLE)],
     "no file locks": [("fcntl", EINVAL, 1, EQUALS, lock) for lock in (F_OFD_GETLK, F_OFD_SETLK)],

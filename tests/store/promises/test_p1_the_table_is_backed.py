@@ -2,15 +2,12 @@
 
 import os
 import pickle
-import signal
 from pathlib import Path
 
 import pytest
 
 import ebbtide
-from support import PATIENCE, keeper_of, serving, started, strace
-
-FIRST_BANK = 16
+from support import keeper_of, serving
 
 
 def table_bytes(store):
@@ -30,41 +27,3 @@ def test_stale_ids_leave_punched_pages_alone(tmp_path):
             with pytest.raises(ebbtide.ObjectGone):
                 pickle.loads(each)
         assert table_bytes(store) <= before < 64 * 1000
-
-
-def test_a_refused_page_of_hold_words_is_an_error(tmp_path, fork):
-    def wait(socket):
-        _store = ebbtide.connect(socket)
-        yield
-
-    def read(socket):
-        store = ebbtide.connect(socket)
-        yield
-        with pytest.raises(ebbtide.StoreFull, match="refused to back a page"):
-            store.get("late")
-        yield
-        assert store.get("late") == b"x"
-
-    def write(socket):
-        store = ebbtide.connect(socket)
-        _refs = [store.put(b"x") for _ in range(2000)]
-        store.put(b"x", name="late")
-        yield
-
-    with serving(socket := tmp_path / "store.sock"):
-        for _ in range(FIRST_BANK):
-            fork(wait, socket).step()
-        fork(write, socket).step()
-        (reader := fork(read, socket)).step()
-        refusing = [
-            *strace("-o", os.devnull, "--inject=futex:error=EFAULT:when=1"),
-            "-p",
-            reader.pid,
-        ]
-        refusing.remove("-qq")
-        with started(refusing) as tracer:
-            assert "attached" in tracer.stderr.readline()
-            reader.step()
-            tracer.send_signal(signal.SIGINT)
-            tracer.wait(PATIENCE)
-        reader.finish()

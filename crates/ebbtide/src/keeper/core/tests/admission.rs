@@ -259,7 +259,7 @@ fn scopes_count_towards_the_limit_and_warm_memory_makes_way_for_them() {
 fn a_page_of_the_table_that_the_kernel_refuses_is_a_shortage() {
     let mut sim = unlimited();
     let member = sim.join();
-    let first = sim.put(member, 64);
+    let first = sim.put(member, PAGE);
     sim.kernel().refuses_table_pages = true;
     let grant = sim.ask(member, 64, 256).unwrap();
     assert_eq!(grant.blocks.len(), 63);
