@@ -92,10 +92,9 @@ def core_kinds(body):
     ]
 
 
-def _required(*terms):
+def _required(*terms, key="kubernetes.io/os"):
     terms = [
-        {"matchExpressions": [{"key": "kubernetes.io/os", "operator": "In", "values": values}]}
-        for values in terms
+        {"matchExpressions": [{"key": key, "operator": "In", "values": values}]} for values in terms
     ]
     return {
         "nodeAffinity": {
@@ -104,6 +103,9 @@ def _required(*terms):
     }
 
 
+SHARING = "nvidia.com/gpu.sharing-strategy"
+SHARED_GPU = container(resources={"limits": {"nvidia.com/gpu.shared": "1"}})
+SIDECARS = [container(name, restartPolicy="Always") for name in ["loader", "istio-proxy"]]
 DATA = {"name": "data", "emptyDir": {}}
 DISK = {"name": "dshm", "emptyDir": {}}
 SHM_SPELLINGS = [
@@ -149,6 +151,34 @@ RULE_CASES = {
         "",
     ),
     "init": (pod(spec(initContainers=[container("setup")])), ["main"], "dshm", "init container"),
+    "native-sidecars": (pod(spec(initContainers=SIDECARS)), ["main", "loader"], "dshm", "infra"),
+    "sidecar-apart": (
+        pod(spec(container("main", MOUNT), initContainers=SIDECARS, volumes=[VOLUME])),
+        [],
+        "",
+        "no main container gains",
+    ),
+    "mps-node": (pod(spec(nodeSelector={SHARING: "mps"})), [], "", "MPS"),
+    "mps-affinity": (pod(spec(affinity=_required(["mps"], key=SHARING))), [], "", "MPS"),
+    "mps-variable": (
+        pod(spec(container(env=[{"name": "CUDA_MPS_PIPE_DIRECTORY", "value": "/mps"}]))),
+        [],
+        "",
+        "MPS",
+    ),
+    "shared-gpu": (pod(spec(SHARED_GPU)), [], "", "MPS"),
+    "time-sliced": (
+        pod(spec(SHARED_GPU, nodeSelector={SHARING: "time-slicing"})),
+        ["main"],
+        "dshm",
+        "",
+    ),
+    "said-not-mps": (
+        pod(spec(SHARED_GPU), annotations={"ebbtide/shm": "enabled"}),
+        ["main"],
+        "dshm",
+        "",
+    ),
     "sidecar": (
         pod(spec(container("istio-proxy"), container())),
         ["main"],

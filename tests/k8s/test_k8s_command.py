@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from manifests import MOUNT, POD, VOLUME, container, dump, k8s, load, memory, pod, spec, with_shm
-from support import ROOT, need, need_modules, run
+from manifests import resource as custom
+from support import EBBTIDE, MIB, ROOT, need, need_modules, run
 
 BARE, PATCHED = pod(spec()), pod(with_shm(spec()))
 
@@ -90,6 +91,7 @@ def test_the_diff_applies(tmp_path):
         (["patch", "--in-place"], "needs files"),
         (["patch", "--in-place", "--diff"], "cannot be used with"),
         (["patch", "--container", "mian"], 'no workload has a container named "mian"'),
+        (["check", "--container", "mian"], 'no workload has a container named "mian"'),
         (["patch", "--size-limit", "64"], "from 1 MiB"),
         (["patch", "-", "missing.yaml"], "missing.yaml: cannot read it"),
         (["check", "."], "holds no .yaml"),
@@ -140,6 +142,21 @@ FINDINGS = [
         "limit of 1 GiB",
         "lower",
     ),
+    (mounting(memory("dshm", sizeLimit="64Mi")), "sizeLimit", "no more than the default", "8Gi"),
+    (
+        custom(
+            "ray.io/v1",
+            "RayCluster",
+            {
+                "workerGroupSpecs": [
+                    {"template": {"spec": mounting(memory("dshm", sizeLimit="64M"))["spec"]}}
+                ]
+            },
+        ),
+        "sizeLimit",
+        "no more than the default",
+        "8Gi",
+    ),
     (mounting(memory("other")), "- name: dshm", "does not have", "add it"),
     (mounting(VOLUME, mount=MOUNT | {"readOnly": True}), "readOnly", "cannot write", "remove"),
 ]
@@ -170,6 +187,72 @@ def test_check_passes_what_is_right():
     )
     result = k8s("check", text=text)
     assert result.stdout == "" and "skipped the pod: with hostIPC" in result.stderr
+
+
+def test_check_says_what_it_has_checked_and_what_it_has_not():
+    assert "checked 0 workloads" in k8s("check").stderr
+    unknown = [
+        BARE | {"kind": "POD"},
+        custom("kubernetes.dask.org/v1", "DaskCluster", {"worker": {"spec": spec()}}),
+        custom("sparkoperator.k8s.io/v1beta2", "SparkApplication", {"image": "spark"}),
+        custom("tekton.dev/v1", "Task", {"steps": [container("a"), container("b")]}),
+    ]
+    data = {"apiVersion": "v1", "kind": "ConfigMap", "data": {"image": "busybox"}}
+    listed = {"apiVersion": "v1", "kind": "List", "items": [PATCHED, PATCHED, *unknown[2:]]}
+    *named, count = k8s("check", text=dump(*unknown[:2], data, listed)).stderr.splitlines()
+    assert "checked 2 workloads" in count
+    for line, document in zip(named, unknown, strict=True):
+        assert f" {document['kind']}/x: not checked" in line
+
+
+def test_kustomize_overlays_are_left_alone(tmp_path):
+    overlays = {
+        "prod/kustomization.yaml": {
+            "patches": [{"path": "deep/new.yaml"}, {"patch": "inline"}],
+            "patchesStrategicMerge": ["./old.yaml"],
+        },
+        "prod/deep/new.yaml": BARE,
+        "prod/old.yaml": BARE,
+        "unlisted/pod.yaml": BARE | {"$patch": "delete"},
+        "unlisted/container.yaml": pod(spec({"name": "main", "$patch": "delete"})),
+    }
+    for name, data in (overlays | {"prod/whole.yaml": BARE}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(dump(data))
+    assert k8s("patch", "--in-place", tmp_path).stderr.count("a patch to another") == 4
+    assert all((tmp_path / name).read_text() == dump(data) for name, data in overlays.items())
+    assert load((tmp_path / "prod/whole.yaml").read_text()) == [PATCHED]
+    assert "a patch to another" in k8s("check", "new.yaml", cwd=tmp_path / "prod/deep").stderr
+
+
+@pytest.mark.parametrize("shape", ["pods", "scalars"])
+def test_a_large_file_fits_a_small_job(tmp_path, shape):
+    text = {
+        "pods": lambda: "kind: List\nitems:\n" + f"- {json.dumps(BARE)}\n" * 61_000,
+        "scalars": lambda: dump(BARE) + "junk:\n" + "- a\n" * 1_950_000,
+    }[shape]()
+    (tmp_path / "large.yaml").write_text(text)
+
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (384 * MIB, 384 * MIB))
+
+    k8s("patch", "--in-place", tmp_path, preexec_fn=limit_memory)
+    assert len(text) > 7_800_000 and "dshm" in (tmp_path / "large.yaml").read_text()
+
+
+def test_the_plugin_of_helm(tmp_path):
+    helm = ROOT / ".venv" / "kubernetes" / "bin" / "helm"
+    need(helm.exists(), "the Helm that `make kubernetes` installs")
+    (tmp_path / "chart" / "templates").mkdir(parents=True)
+    (tmp_path / "chart" / "Chart.yaml").write_text("{apiVersion: v2, name: a, version: 1.0.0}")
+    (tmp_path / "chart" / "templates" / "pod.yaml").write_text(dump(BARE))
+    home = {f"HELM_{kind}_HOME": str(tmp_path / kind) for kind in ["CACHE", "CONFIG", "DATA"]}
+    env = home | {"PATH": str(Path(EBBTIDE).parent), "KUBECONFIG": os.devnull}
+    run([helm, "plugin", "install", ROOT / "packaging" / "helm"], env=env)
+    template = [helm, "template", tmp_path / "chart", "--post-renderer", "ebbtide"]
+    assert load(run(template, env=env).stdout) == [PATCHED]
+    sized = run([*template, "--post-renderer-args=--size-limit=2Gi"], env=env).stdout
+    assert load(sized) == [pod(with_shm(spec(), volume=memory("dshm", sizeLimit="2Gi")))]
 
 
 def test_check_goes_on_past_a_bad_file(tmp_path):

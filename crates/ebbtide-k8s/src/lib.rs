@@ -1,6 +1,6 @@
 //! Gives Kubernetes workloads a usable `/dev/shm`.
 //!
-//! `rule` decides what a manifest lacks, on plain data. `text` finds where that goes in a file,
+//! `rule` decides what a manifest lacks, on a `tree`. `text` finds where that goes in a file,
 //! and `policy` says the same in the API server's language. This crate serves the `ebbtide`
 //! command and the Python package, and its Rust interface is not stable.
 //!
@@ -19,7 +19,9 @@
 mod policy;
 mod rule;
 mod text;
+mod tree;
 
 pub use policy::policy;
-pub use rule::{Addition, Malformed, Plan, Remark, Rule, SizeLimit, Step, Verdict};
-pub use text::{MAX_FILE_BYTES, Patch, Refusal, Report, Source, check, patch};
+pub use rule::{Addition, Changes, Malformed, Remark, Rule, SizeLimit, Verdict};
+pub use text::{MAX_FILE_BYTES, Patch, Refusal, Report, Source, check, kustomize_patches, patch};
+pub use tree::Step;

@@ -28,13 +28,17 @@ spec:
   - name: is-not-for-windows
     expression: >-
       object.spec.?os.?name.orValue('') != 'windows' &&
-      !$OS_LABELS.exists(label,
-        object.spec.?nodeSelector[?label].orValue('') == 'windows') &&
-      !object.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution
-        .?nodeSelectorTerms.orValue([{}]).all(term,
-          term.?matchExpressions.orValue([]).exists(rule,
-            rule.key in $OS_LABELS &&
-            rule.operator == 'In' && rule.values == ['windows']))
+      !($ON_WINDOWS)
+  - name: does-not-use-mps
+    expression: >-
+      object.metadata.?annotations[?'$SWITCH'].hasValue() ||
+      !($ON_MPS) &&
+      ![dyn(object.spec.containers), dyn(object.spec.?initContainers.orValue([]))].exists(list,
+        list.exists(c,
+          c.?env.orValue([]).exists(v, v.name.startsWith('CUDA_MPS_')) ||
+          c.?resources.?limits.orValue({}).exists(name,
+            name.startsWith('nvidia.com/') && name.endsWith('.shared')) &&
+          object.spec.?nodeSelector[?'nvidia.com/gpu.sharing-strategy'].orValue('') != 'time-slicing'))
   variables:
   - name: containers
     expression: >-
@@ -49,8 +53,12 @@ spec:
           (m.mountPath + '/').matches(r'$SHM_PATH')),
         {'path': dyn('/spec/' + list + '/' + string(i) + '/volumeMounts'),
          'hasMounts': dyn(has(c.volumeMounts))}))
+  # A native sidecar only follows the main containers, unless it was asked for by name.
   - name: lacking
-    expression: variables.lackingByList[0] + variables.lackingByList[1]
+    expression: >-
+      size(variables.lackingByList[0]) > 0 || $ARE_NAMED
+        ? variables.lackingByList[0] + variables.lackingByList[1]
+        : []
   - name: namesakes
     expression: >-
       object.spec.?volumes.orValue([]).filter(v, v.name.startsWith('dshm'))

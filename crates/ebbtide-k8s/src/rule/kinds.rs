@@ -2,8 +2,7 @@
 
 use ebbtide::internal::excerpt;
 
-use super::Malformed;
-use super::place::Place;
+use super::place::{Malformed, Place};
 use super::pod::Pod;
 
 /// What an object runs.
@@ -54,6 +53,17 @@ const QUOTING_GROUPS: [&str; 5] = [
     "kyverno.io",
 ];
 
+fn group_of(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |parts| parts.0)
+}
+
+/// Whether it is an object in which what looks like a container is none.
+pub(super) fn is_only_data(object: &Place) -> bool {
+    let group = object.text("apiVersion").map(group_of).unwrap_or_default();
+    matches!(object.text("kind"), Some("ConfigMap" | "Secret"))
+        || QUOTING_GROUPS.iter().any(|quoting| group.ends_with(quoting))
+}
+
 #[derive(Default)]
 pub(super) struct Search<'a> {
     pub found: Vec<Found<'a>>,
@@ -64,8 +74,8 @@ impl<'a> Search<'a> {
     pub fn document(&mut self, root: &Place<'a>) -> Result<(), Malformed> {
         match root.text("kind") {
             Some(kind) => self.object(root, root.text("apiVersion"), kind),
-            None if root.value.is_array() => {
-                root.children().iter().try_for_each(|item| self.document(item))
+            None if root.value.is_list() => {
+                root.children().try_for_each(|item| self.document(&item))
             }
             None => Ok(()),
         }
@@ -73,8 +83,8 @@ impl<'a> Search<'a> {
 
     /// What a program has built, which may be part of an object, or lack a `kind`.
     pub fn fragment(&mut self, root: &Place<'a>) -> Result<(), Malformed> {
-        if root.value.is_array() {
-            return root.children().iter().try_for_each(|item| self.fragment(item));
+        if root.value.is_list() {
+            return root.children().try_for_each(|item| self.fragment(&item));
         }
         if root.text("kind").is_some() {
             return self.document(root);
@@ -100,7 +110,7 @@ impl<'a> Search<'a> {
         api_version: Option<&str>,
         kind: &str,
     ) -> Result<(), Malformed> {
-        let group = api_version.map(|version| version.split_once('/').map_or("", |parts| parts.0));
+        let group = api_version.map(group_of);
         if let Some(patterns) = pod_specs(group, kind) {
             for spec in patterns.iter().flat_map(|pattern| object.select(pattern)) {
                 let mut pod = Pod::at(spec)?;
@@ -115,6 +125,7 @@ impl<'a> Search<'a> {
             "RayCluster" | "RayJob" | "RayService" | "RayCronJob" if is("ray.io") => {
                 let reason = "KubeRay mounts and sizes /dev/shm itself".into();
                 self.found.push(Found::Elsewhere(object.clone(), reason));
+                self.ray_groups(object)?;
             }
             "TrainJob" if is("trainer.kubeflow.org") => self.train_job(object),
             "InferenceService" if is("serving.kserve.io") => self.inference_service(object)?,
@@ -126,7 +137,7 @@ impl<'a> Search<'a> {
                     self.argo_templates(&workflow, workflow.mappings("templates")?)?;
                 }
             }
-            _ if kind.ends_with("List") && object.value["items"].is_array() => {
+            _ if kind.ends_with("List") && object.value["items"].is_list() => {
                 // The items of a PodList, as the API server sends it, have no kind of their own.
                 for item in object.select("items.*") {
                     match item.text("kind") {
@@ -160,10 +171,29 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
+    /// KubeRay keeps a mount that is there, mistakes and all.
+    fn ray_groups(&mut self, object: &Place<'a>) -> Result<(), Malformed> {
+        let clusters = [
+            "spec",
+            "spec.rayClusterSpec",
+            "spec.rayClusterConfig",
+            "spec.jobTemplate.rayClusterSpec",
+        ];
+        for cluster in clusters.iter().flat_map(|pattern| object.select(pattern)) {
+            let groups = ["headGroupSpec.template.spec", "workerGroupSpecs.*.template.spec"];
+            for spec in groups.iter().flat_map(|pattern| cluster.select(pattern)) {
+                let mut pod = Pod::at(spec)?;
+                pod.is_given_shm = true;
+                self.pod(pod);
+            }
+        }
+        Ok(())
+    }
+
     fn train_job(&mut self, job: &Place<'a>) {
         let runtime = &job.value["spec"]["runtimeRef"];
-        let kind = excerpt(runtime["kind"].as_str().unwrap_or("ClusterTrainingRuntime"));
-        let name = excerpt(runtime["name"].as_str().unwrap_or("that it names"));
+        let kind = excerpt(runtime["kind"].text().unwrap_or("ClusterTrainingRuntime"));
+        let name = excerpt(runtime["name"].text().unwrap_or("that it names"));
         let reason = format!("its pods come from the {kind} {name}, so patch that");
         self.found.push(Found::Elsewhere(job.clone(), reason));
     }
@@ -193,8 +223,9 @@ impl<'a> Search<'a> {
 }
 
 fn pod_spec_of_template<'a>(place: &Place<'a>) -> Option<Place<'a>> {
-    let containers = place.value["spec"]["containers"].as_array()?;
-    let are_containers = containers.iter().all(|c| c["name"].is_string() || c["image"].is_string());
+    let containers = place.value["spec"]["containers"].items();
+    let are_containers = !containers.is_empty()
+        && containers.iter().all(|c| c["name"].text().or(c["image"].text()).is_some());
     let is_template = place.key()?.to_lowercase().contains("template");
     place.get("spec").filter(|_| is_template && are_containers)
 }

@@ -5,7 +5,7 @@ use ebbtide::internal::excerpt;
 
 use super::place::Place;
 use super::pod::{Container, Pod, segments};
-use super::quantity::{LEAST_BYTES, bytes_of, spelling};
+use super::quantity::{LEAST_BYTES, bytes_of};
 
 pub(super) struct Mistake<'a> {
     pub place: Place<'a>,
@@ -17,6 +17,8 @@ fn mistake<'a>(place: &Place<'a>, problem: String, fix: impl Into<String>) -> Op
     Some(Mistake { place: place.clone(), problem, fix: fix.into() })
 }
 
+/// What a container has with no mount.
+const DEFAULT_SHM_BYTES: f64 = (64 << 20) as f64;
 const USE_MEMORY: &str = "make it `emptyDir: {medium: Memory}`";
 
 pub(super) fn in_mount<'a>(container: &Container<'a>, mount: &Place<'a>) -> Option<Mistake<'a>> {
@@ -46,7 +48,7 @@ pub(super) fn in_medium<'a>(volume: &Place<'a>, name: &str) -> Option<Mistake<'a
         return mistake(&host, on_disk("a hostPath"), USE_MEMORY).filter(|_| !is_tmpfs);
     }
     // A volume with no source at all is an emptyDir.
-    let source = volume.children().into_iter().find(|child| child.key() != Some("name"));
+    let source = volume.children().find(|child| child.key() != Some("name"));
     let source = volume.get("emptyDir").or(source).unwrap_or_else(|| volume.clone());
     if let Some(kind) = source.key().filter(|kind| *kind != "emptyDir") {
         let problem = format!("/dev/shm is not memory: volume {name} is of type {}", excerpt(kind));
@@ -68,12 +70,12 @@ pub(super) fn in_medium<'a>(volume: &Place<'a>, name: &str) -> Option<Mistake<'a
 
 pub(super) fn in_size<'a>(volume: &Place<'a>, limit_bytes: Option<f64>) -> Option<Mistake<'a>> {
     let size = volume.get("emptyDir")?.get("sizeLimit")?;
-    let text = spelling(size.value);
+    let text = size.value.text().unwrap_or("(not a scalar)").trim();
     // A placeholder, which something else fills in later.
     if text.contains(['$', '{']) {
         return None;
     }
-    let (bytes, text) = (bytes_of(&text), excerpt(&text));
+    let (bytes, text) = (bytes_of(text), excerpt(text));
     let Some(bytes) = bytes else {
         let problem = format!("`sizeLimit: {text}` is not a Kubernetes quantity");
         return mistake(&size, problem, "write a size such as 512Mi or 8Gi");
@@ -81,27 +83,34 @@ pub(super) fn in_size<'a>(volume: &Place<'a>, limit_bytes: Option<f64>) -> Optio
     if bytes > 0.0 && bytes < LEAST_BYTES as f64 {
         let problem = format!("`sizeLimit: {text}` means {bytes} bytes");
         let number = text.trim_end_matches(char::is_alphabetic);
-        return mistake(&size, problem, format!("write {number}Mi, if you mean mebibytes"));
+        let fix = format!("write {number}Mi, if you mean mebibytes. It must be above 64Mi to help");
+        return mistake(&size, problem, fix);
     }
-    above_limit(&size, &text, bytes, limit_bytes?)
+    in_bytes(&size, &text, bytes, limit_bytes)
 }
 
-pub(super) fn above_limit<'a>(
+pub(super) fn in_bytes<'a>(
     place: &Place<'a>,
     size: &str,
     bytes: f64,
-    limit_bytes: f64,
+    limit_bytes: Option<f64>,
 ) -> Option<Mistake<'a>> {
+    if bytes > 0.0 && bytes <= DEFAULT_SHM_BYTES {
+        let problem = format!("`sizeLimit: {size}` is no more than the default /dev/shm of 64 MiB");
+        return mistake(place, problem, "remove it, or write a size such as 8Gi");
+    }
+    let limit_bytes = limit_bytes?;
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "only shown")]
+    let limit = Size(limit_bytes as u64);
     let problem = format!(
-        "`sizeLimit: {size}` is above the memory limit of {}, which /dev/shm counts against",
-        Size(limit_bytes as u64)
+        "`sizeLimit: {size}` is above the memory limit of {limit}, which /dev/shm counts against"
     );
     mistake(place, problem, "lower the size, or raise the limit").filter(|_| bytes > limit_bytes)
 }
 
 /// The most that `writers` can put in a volume between them.
 pub(super) fn memory_limit_bytes(pod: &Pod, writers: &[&Container]) -> Option<f64> {
-    let limit = |of: &Place| bytes_of(&spelling(&of.value["resources"]["limits"]["memory"]));
+    let limit = |of: &Place| bytes_of(of.value["resources"]["limits"]["memory"].text()?.trim());
     let together: Option<f64> = writers.iter().map(|writer| limit(&writer.place)).sum();
     together.into_iter().chain(limit(&pod.spec)).filter(|bytes| *bytes > 0.0).reduce(f64::min)
 }

@@ -3,48 +3,44 @@
 use std::iter;
 use std::rc::Rc;
 
-use serde::Serialize;
-use serde_json::Value;
+use crate::tree::{Node, Step};
 
-use super::Malformed;
-
-/// One step of a path from a document's root.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(untagged)]
-pub enum Step {
-    Key(String),
-    Index(usize),
+/// Data that Kubernetes would not take, where the rule has to read it.
+#[derive(Debug)]
+pub struct Malformed {
+    pub path: Vec<Step>,
+    pub problem: String,
 }
 
 /// A value, and where it is. As in Kubernetes, a null is the same as nothing.
 #[derive(Clone)]
 pub(super) struct Place<'a> {
-    pub value: &'a Value,
+    pub value: &'a Node,
     from: Option<Rc<(Place<'a>, Step)>>,
 }
 
 impl<'a> Place<'a> {
-    pub fn root(value: &'a Value) -> Self {
+    pub fn root(value: &'a Node) -> Self {
         Self { value, from: None }
     }
 
-    fn child(&self, step: Step, value: &'a Value) -> Self {
+    fn child(&self, step: Step, value: &'a Node) -> Self {
         Self { value, from: Some(Rc::new((self.clone(), step))) }
     }
 
     pub fn get(&self, key: &str) -> Option<Self> {
-        let value = self.value.get(key).filter(|value| !value.is_null())?;
+        let value = Some(&self.value[key]).filter(|value| !value.is_null())?;
         Some(self.child(Step::Key(key.into()), value))
     }
 
     pub fn text(&self, key: &str) -> Option<&'a str> {
-        self.value.get(key)?.as_str()
+        self.value[key].text()
     }
 
     /// Kubernetes reads YAML 1.1, which has many words for it.
     pub fn is_true(&self, key: &str) -> bool {
         let means_true = |text: &str| matches!(&*text.to_lowercase(), "true" | "yes" | "y" | "on");
-        self.value[key] == true || self.text(key).is_some_and(means_true)
+        self.text(key).is_some_and(means_true)
     }
 
     /// The key that this is the value of.
@@ -55,14 +51,18 @@ impl<'a> Place<'a> {
         }
     }
 
-    pub fn children(&self) -> Vec<Self> {
-        match self.value {
-            Value::Array(items) => {
-                items.iter().enumerate().map(|(i, item)| self.child(Step::Index(i), item)).collect()
-            }
-            Value::Object(entries) => entries.keys().filter_map(|key| self.get(key)).collect(),
-            _ => Vec::new(),
-        }
+    pub fn children(&self) -> impl Iterator<Item = Self> {
+        let items = self.value.items().iter().enumerate();
+        let entries = self.value.entries().into_iter().filter(|(_, value)| !value.is_null());
+        let items = items.map(|(index, item)| self.child(Step::Index(index), item));
+        items.chain(entries.map(|(key, value)| self.child(Step::Key(key.into()), value)))
+    }
+
+    /// The nearest thing around it that has a kind, or that a List gives one.
+    pub fn object(&self) -> Option<&Self> {
+        let is_item =
+            |place: &Self| place.lineage().nth(1).is_some_and(|list| list.key() == Some("items"));
+        self.lineage().find(|place| place.text("kind").is_some() || is_item(place))
     }
 
     /// Follows keys joined by dots. `*` is every child, and `*End` every key with that ending.
@@ -78,11 +78,11 @@ impl<'a> Place<'a> {
     /// The items of a list that, if it is there, must hold mappings.
     pub fn mappings(&self, key: &str) -> Result<Vec<Self>, Malformed> {
         let Some(list) = self.get(key) else { return Ok(Vec::new()) };
-        if !list.value.is_array() {
+        if !list.value.is_list() {
             return Err(list.malformed(format!("`{key}` must be a list")));
         }
-        let items = list.children();
-        match items.iter().find(|item| !item.value.is_object()) {
+        let items: Vec<_> = list.children().collect();
+        match items.iter().find(|item| item.value.mapping().is_none()) {
             Some(item) => Err(item.malformed(format!("each item of `{key}` must be a mapping"))),
             None => Ok(items),
         }

@@ -1,13 +1,9 @@
 //! One view of a pod, however its kind spreads it out.
 
 use ebbtide::internal::excerpt;
-use serde_json::Value;
 
-use super::Malformed;
-use super::place::Place;
-
-/// On a pod, or on anything around it. As a label, it also turns on the policy in a namespace.
-pub(crate) const SWITCH: &str = "ebbtide/shm";
+use super::place::{Malformed, Place};
+use crate::tree::Node;
 
 /// Containers that are known to have no use for a larger `/dev/shm`.
 pub(crate) const INFRASTRUCTURE: [&str; 15] = [
@@ -27,8 +23,6 @@ pub(crate) const INFRASTRUCTURE: [&str; 15] = [
     "queue-proxy",
     "vault-agent",
 ];
-
-pub(crate) const OS_LABELS: [&str; 2] = ["kubernetes.io/os", "beta.kubernetes.io/os"];
 
 const KSERVE_MODELS: [&str; 12] = [
     "model",
@@ -52,14 +46,16 @@ pub(super) struct Container<'a> {
     pub mounts: Vec<Place<'a>>,
     /// Why it is skipped unless it is asked for by name.
     pub exemption: Option<&'static str>,
+    /// A native sidecar shares the main containers' `/dev/shm`, and must go on doing so.
+    pub is_sidecar: bool,
 }
 
 impl<'a> Container<'a> {
     fn at(place: Place<'a>, default_name: &'a str) -> Result<Self, Malformed> {
-        if !place.value.is_object() {
+        if place.value.mapping().is_none() {
             return Err(place.malformed("a container must be a mapping"));
         }
-        if place.value.get("volume_mounts").is_some() {
+        if place.value.find("volume_mounts").is_some() {
             return Err(place.malformed(
                 "Kubernetes spells `volume_mounts` as `volumeMounts`. If this came from a client \
                  model's to_dict(), pass the model itself",
@@ -67,7 +63,13 @@ impl<'a> Container<'a> {
         }
         let name = place.text("name").filter(|name| !name.is_empty()).unwrap_or(default_name);
         let exemption = INFRASTRUCTURE.contains(&name).then_some("it is infrastructure");
-        Ok(Self { name, mounts: place.mappings("volumeMounts")?, exemption, place })
+        Ok(Self {
+            name,
+            mounts: place.mappings("volumeMounts")?,
+            exemption,
+            is_sidecar: false,
+            place,
+        })
     }
 
     fn exempt(self, reason: &'static str) -> Self {
@@ -111,6 +113,8 @@ pub(super) struct Pod<'a> {
     pub claims: Vec<Place<'a>>,
     /// False where a controller may add more.
     pub lists_every_volume: bool,
+    /// Whether its operator adds a mount where there is none.
+    pub is_given_shm: bool,
 }
 
 impl<'a> Pod<'a> {
@@ -120,7 +124,11 @@ impl<'a> Pod<'a> {
             containers.push(Container::at(place, "")?);
         }
         for place in spec.mappings("initContainers")? {
-            containers.push(Container::at(place, "")?.exempt("it is an init container"));
+            let container = Container::at(place, "")?;
+            containers.push(match container.place.value["restartPolicy"].is("Always") {
+                true => Container { is_sidecar: true, ..container },
+                false => container.exempt("it is an init container"),
+            });
         }
         Ok(Self {
             volumes: spec.mappings("volumes")?,
@@ -129,6 +137,7 @@ impl<'a> Pod<'a> {
             containers,
             claims: Vec::new(),
             lists_every_volume: false,
+            is_given_shm: false,
         })
     }
 
@@ -174,58 +183,9 @@ impl<'a> Pod<'a> {
         Ok(pod)
     }
 
-    fn settings(&self, key: &'static str) -> impl Iterator<Item = &'a Value> {
+    /// The nearest first.
+    pub fn settings(&self, key: &'static str) -> impl Iterator<Item = &'a Node> {
         let holders = [&self.spec].into_iter().chain(&self.defaults);
         holders.map(move |holder| &holder.value[key]).filter(|value| !value.is_null())
-    }
-
-    /// Why none of its containers may be touched.
-    pub fn exemption(&self) -> Result<Option<String>, Malformed> {
-        let patches_shm = |patch: &Value| patch.as_str().is_some_and(|p| p.contains("dev/shm"));
-        Ok(if self.has_opted_out()? {
-            Some(format!("it is annotated {SWITCH}: disabled"))
-        } else if self.spec.is_true("hostIPC") {
-            Some("with hostIPC it has the node's /dev/shm, which a mount would hide".into())
-        } else if self.is_for_windows() {
-            Some("it runs on Windows, which has no /dev/shm".into())
-        } else if self.settings("podSpecPatch").any(patches_shm) {
-            Some("its podSpecPatch deals with /dev/shm".into())
-        } else {
-            None
-        })
-    }
-
-    /// The nearest annotation decides.
-    fn has_opted_out(&self) -> Result<bool, Malformed> {
-        let holders = ["annotations", "metadata.annotations", "podMetadata.annotations"];
-        let mut annotations =
-            self.spec.lineage().flat_map(|place| holders.map(|h| place.select(h))).flatten();
-        match annotations.find_map(|annotations| annotations.get(SWITCH)) {
-            None => Ok(false),
-            Some(switch) if switch.value == "enabled" => Ok(false),
-            Some(switch) if switch.value == "disabled" => Ok(true),
-            Some(switch) => Err(switch.malformed(format!(
-                "the annotation {SWITCH} must be `disabled` or `enabled`, not {}",
-                excerpt(switch.value)
-            ))),
-        }
-    }
-
-    fn is_for_windows(&self) -> bool {
-        let setting = |key| self.settings(key).next().unwrap_or(&Value::Null);
-        let demands_windows = |rule: &Value| {
-            OS_LABELS.iter().any(|label| rule["key"] == *label)
-                && rule["operator"] == "In"
-                && rule["values"].as_array().is_some_and(|values| values == &["windows"])
-        };
-        let admits_only_windows = |term: &Value| {
-            term["matchExpressions"].as_array().is_some_and(|all| all.iter().any(demands_windows))
-        };
-        let required =
-            &setting("affinity")["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
-        setting("os")["name"] == "windows"
-            || OS_LABELS.iter().any(|label| setting("nodeSelector")[label] == "windows")
-            || (required["nodeSelectorTerms"].as_array())
-                .is_some_and(|terms| !terms.is_empty() && terms.iter().all(admits_only_windows))
     }
 }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use ebbtide::Size;
-use serde_json::Value;
 
 /// Anything less is a slip of the unit, and Kubernetes takes zero for no limit at all.
 pub(super) const LEAST_BYTES: u64 = 1 << 20;
@@ -50,11 +49,6 @@ impl fmt::Display for SizeLimit {
         let (suffix, factor) = exact.max_by_key(|unit| unit.1).unwrap_or(&("", 1));
         write!(out, "{}{suffix}", self.bytes / factor)
     }
-}
-
-/// A quantity may be written as a string or as a number.
-pub(super) fn spelling(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into())
 }
 
 /// `None` for what the API server would reject.

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::Source;
 use super::flow::plain;
+use super::source::Source;
 use super::splice::Splice;
-use super::tree::{Mapping, Node, Shape};
+use crate::tree::{Mapping, Node, Shape};
 
 pub(super) struct Block<'a> {
     source: &'a Source,
@@ -27,7 +27,7 @@ impl<'a> Block<'a> {
             // A few entries are enough to tell, however many there are.
             for value in mapping.entries.iter().take(32).rev().map(|entry| &entry.value) {
                 match &value.shape {
-                    Shape::Mapping(Mapping { is_flow: false, .. }) => {
+                    Shape::Mapping(inner) if !inner.is_flow => {
                         block.step = depth(value.start).max(1);
                     }
                     Shape::List { is_flow: false, .. } => {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::tree::{Document, Node, Shape};
-use super::{Refusal, Source};
+use super::source::{Refusal, Source};
+use crate::tree::{Document, Node, Shape};
 
 const OLD_BREAKS: [char; 3] = ['\u{85}', '\u{2028}', '\u{2029}'];
 
@@ -32,12 +32,14 @@ pub(super) fn refuse_old_breaks(source: &Source, document: &Document) -> Result<
 
 fn find_quoted(source: &Source, node: &Node, found: &mut Vec<Range<usize>>) {
     match &node.shape {
-        Shape::Text { .. } if source.text[node.start..].starts_with(['"', '\'']) => {
+        Shape::Text(_) | Shape::BlockText(_)
+            if source.text[node.start..].starts_with(['"', '\'']) =>
+        {
             found.push(node.start..node.end);
         }
         Shape::List { items, .. } => items.iter().for_each(|item| find_quoted(source, item, found)),
         Shape::Mapping(mapping) => {
-            let entries = mapping.entries.iter().chain(&mapping.merges);
+            let entries = mapping.entries.iter().chain(mapping.merges.iter());
             entries.for_each(|entry| find_quoted(source, &entry.value, found));
         }
         _ => {}

@@ -1,4 +1,4 @@
-//! Turns a plan into splices, and proves that they carry it out.
+//! Turns additions into splices, and proves that those make them.
 //!
 //! A node that is used through aliases is edited once, where it is written. That is right if
 //! every use wants the same change, which the proof finds out.
@@ -7,18 +7,22 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use ebbtide::internal::excerpt;
-use serde_json::Value;
 
 use super::block::Block;
 use super::flow::Flow;
 use super::parse::each_document;
+use super::proof::Proof;
+use super::source::{Refusal, Source};
 use super::splice::{self, Splice};
-use super::tree::{Document, Mapping, Node, Shape, Trail};
-use super::{Refusal, Source};
-use crate::{Addition, Step};
+use crate::rule::Addition;
+use crate::tree::{Document, Mapping, Node, Shape, Step, Trail};
 
 /// A written node, and the list in it or under it that grows.
-type Target = (*const Node, &'static str);
+type Target = (usize, usize, &'static str);
+
+fn target(node: &Node, key: &'static str) -> Target {
+    (node.start, node.end, key)
+}
 
 struct Editor<'a> {
     source: &'a Source,
@@ -33,31 +37,31 @@ struct Editor<'a> {
 pub(super) fn splices(
     source: &Source,
     document: &Document,
-    mut data: Value,
     additions: &[Addition],
 ) -> Result<Vec<Splice>, Refusal> {
-    let trails: Vec<_> = additions.iter().map(|a| document.root.follow(&a.holder)).collect();
-    let lacking = trails.iter().zip(additions).filter(|(t, a)| t.last.find(a.key).is_none());
-    let gaining = lacking.map(|(trail, addition)| (&raw const *trail.last, addition.key)).collect();
+    let trails = || additions.iter().map(|a| (document.root.follow(&a.holder), a));
+    let lacking = trails().filter(|(trail, addition)| trail.last.find(addition.key).is_none());
+    let gaining = lacking.map(|(trail, addition)| target(trail.last, addition.key)).collect();
     let mut editor = Editor { source, document, gaining, edited: HashSet::new(), splices: vec![] };
     editor.refuse_contested_lists()?;
-    for (trail, addition) in trails.iter().zip(additions) {
-        let goes_first = editor.add(trail, addition)?;
-        intend(&mut data, addition, goes_first);
+    let mut proof = Proof::default();
+    for (trail, addition) in trails() {
+        proof.expect(addition, editor.add(&trail, addition)?);
     }
     // Where several nodes end together, the innermost must be continued first.
     editor.splices.sort_by_key(|(splice, depth)| (splice.range.start, Reverse(*depth)));
-    let splices: Vec<_> = editor.splices.drain(..).map(|(splice, _)| splice).collect();
-    match editor.reread(&splices) {
-        Some(result) if result == data => Ok(splices),
-        result => Err(editor.explain(additions, result.map(|result| difference(&result, &data)))),
+    let splices: Vec<_> =
+        std::mem::take(&mut editor.splices).into_iter().map(|(splice, _)| splice).collect();
+    match editor.reread(&splices).map(|edited| proof.check(&document.root, &edited)) {
+        Some(Ok(())) => Ok(splices),
+        result => Err(editor.explain(additions, result.and_then(Result::err))),
     }
 }
 
 impl Editor<'_> {
     /// Returns whether the item goes first in its list.
     fn add(&mut self, trail: &Trail, addition: &Addition) -> Result<bool, Refusal> {
-        let (source, key, item) = (self.source, addition.key, &addition.item);
+        let (source, key, item) = (self.source, addition.key, &*addition.item);
         let found = trail.last.find(key);
         let repeated = found.as_ref().filter(|found| found.is_repeated).map(|found| found.entry);
         if let Some(entry) = trail.repeated.or(repeated) {
@@ -69,7 +73,7 @@ impl Editor<'_> {
         let node = found.as_ref().map_or(holder, |found| found.entry.value.resolved());
         let (block, flow) = (Block::like(source, &trail.nodes), Flow::like(source, holder));
         let goes_first = matches!(node.shape, Shape::List { .. }) && !block.can_be_followed(node);
-        if !self.edited.insert((node, key)) {
+        if !self.edited.insert(target(node, key)) {
             return Ok(goes_first);
         }
         let is_in_block = holder.mapping().is_some_and(|mapping| !mapping.is_flow);
@@ -97,7 +101,7 @@ impl Editor<'_> {
 
     fn will_inherit(&self, mapping: &Mapping, key: &'static str) -> bool {
         mapping.bases().map(Node::resolved).any(|base| {
-            self.gaining.contains(&(base, key))
+            self.gaining.contains(&target(base, key))
                 || base.mapping().is_some_and(|base| self.will_inherit(base, key))
         })
     }
@@ -125,13 +129,13 @@ impl Editor<'_> {
     }
 
     /// The data of the edited document, if it is still one document.
-    fn reread(&self, splices: &[Splice]) -> Option<Value> {
+    fn reread(&self, splices: &[Splice]) -> Option<Node> {
         let extent = &self.document.extent;
         splice::fit(extent, splices).then_some(())?;
         let edited = Source::of(splice::apply(&self.source.text, extent.clone(), splices));
         let mut results = Vec::new();
         let read = each_document(&edited, |document| {
-            results.push(document.root.data());
+            results.push(document.root);
             Ok(())
         });
         results.pop().filter(|_| read.is_ok() && results.is_empty())
@@ -156,35 +160,4 @@ impl Editor<'_> {
         );
         self.source.refusal(alias.start, problem)
     }
-}
-
-/// Makes the addition to the data, which shares nothing.
-fn intend(data: &mut Value, addition: &Addition, goes_first: bool) {
-    let holder = addition.holder.iter().try_fold(data, |value, step| match step {
-        Step::Key(key) => value.get_mut(key),
-        Step::Index(index) => value.get_mut(index),
-    });
-    if let Some(Value::Object(holder)) = holder {
-        match holder.entry(addition.key).or_insert(Value::Null) {
-            Value::Array(items) if goes_first => items.insert(0, addition.item.clone()),
-            Value::Array(items) => items.push(addition.item.clone()),
-            nothing => *nothing = vec![addition.item.clone()].into(),
-        }
-    }
-}
-
-/// The path to the first place where two values part.
-fn difference(a: &Value, b: &Value) -> Vec<Step> {
-    let parting = match (a, b) {
-        (Value::Object(entries), _) => {
-            let entry = entries.iter().find(|(key, value)| **value != b[key]);
-            entry.map(|(key, value)| (Step::Key(key.clone()), value, &b[key]))
-        }
-        (Value::Array(a), Value::Array(b)) => {
-            let item = a.iter().zip(b).enumerate().find(|(_, (a, b))| a != b);
-            item.map(|(index, (a, b))| (Step::Index(index), a, b))
-        }
-        _ => None,
-    };
-    parting.map_or_else(Vec::new, |(step, a, b)| [vec![step], difference(a, b)].concat())
 }

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::Source;
+use super::source::Source;
 use super::splice::Splice;
-use super::tree::Node;
+use crate::tree::Node;
 
 /// Our own strings need quotes only where they would read as numbers.
 pub(super) fn plain(text: &str) -> String {

@@ -6,53 +6,62 @@ mod diff;
 mod edit;
 mod flow;
 mod parse;
+mod proof;
 mod source;
 mod splice;
-mod tree;
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-pub use source::{MAX_FILE_BYTES, Source};
+pub use source::{MAX_FILE_BYTES, Refusal, Source};
 use splice::Splice;
-use tree::Document;
 
-use crate::{Addition, Remark, Rule};
-
-/// Why a file cannot be read, or cannot be edited safely.
-#[derive(Debug, thiserror::Error)]
-#[error("line {line}: {problem}")]
-pub struct Refusal {
-    pub line: usize,
-    pub problem: String,
-}
+use crate::rule::{Addition, Remark, Rule};
+use crate::tree::{Document, Step};
 
 #[derive(Default)]
 pub struct Report {
     /// In the order of their lines. There are none if the file holds no workload.
     pub remarks: Vec<(usize, Remark)>,
+    /// What else has containers, in a shape that the rule does not know.
+    pub unknown: Vec<(usize, Remark)>,
+    /// How many objects had their pods looked at.
+    pub workloads: usize,
     /// Which of the rule's `containers` were seen.
     pub matched: BTreeSet<String>,
 }
 
 impl Report {
-    /// Adds what the rule says of a document, and returns its data and what that lacks.
+    /// Adds what the rule says of a document, and returns what that lacks.
     fn cover(
         &mut self,
         source: &Source,
         document: &Document,
         rule: &Rule,
-    ) -> Result<(Value, Vec<Addition>), Refusal> {
-        let (data, first) = (document.root.data(), self.remarks.len());
-        let at = |path: &[_]| document.root.follow(path).at;
-        let plan = rule.plan_document(&data).map_err(|m| source.refusal(at(&m.path), m.problem))?;
-        for (path, remark) in plan.remarks {
-            self.remarks.push((source.line_number(at(&path)), remark));
-        }
+    ) -> Result<Vec<Addition>, Refusal> {
+        let at = |path: &[Step]| document.root.follow(path).at;
+        let changes = rule.for_document(&document.root, source.is_overlay);
+        let changes = changes.map_err(|m| source.refusal(at(&m.path), m.problem))?;
+        let cite = |(path, remark): (Vec<Step>, _)| (source.line_number(at(&path)), remark);
+        let first = self.remarks.len();
+        self.remarks.extend(changes.remarks.into_iter().map(cite));
         self.remarks[first..].sort_by_key(|(line, _)| *line);
-        self.matched.extend(plan.matched);
-        Ok((data, plan.additions))
+        self.unknown.extend(changes.unknown.into_iter().map(cite));
+        self.workloads += changes.workloads;
+        self.matched.extend(changes.matched);
+        Ok(changes.additions)
     }
+}
+
+/// The files that a kustomization applies as patches, as it names them.
+pub fn kustomize_patches(source: &Source) -> Result<Vec<String>, Refusal> {
+    let mut paths = Vec::new();
+    parse::each_document(source, |Document { root, .. }| {
+        let patches = ["patches", "patchesStrategicMerge"].map(|key| root[key].items());
+        let named = patches.into_iter().flatten().filter_map(|p| p.text().or(p["path"].text()));
+        paths.extend(named.map(String::from));
+        Ok(())
+    })?;
+    Ok(paths)
 }
 
 pub fn check(source: &Source, rule: &Rule) -> Result<Report, Refusal> {
@@ -71,10 +80,10 @@ pub struct Patch<'a> {
 pub fn patch<'a>(source: &'a Source, rule: &Rule) -> Result<Patch<'a>, Refusal> {
     let mut patch = Patch { source, splices: Vec::new(), report: Report::default() };
     parse::each_document(source, |document| {
-        let (data, additions) = patch.report.cover(source, &document, rule)?;
+        let additions = patch.report.cover(source, &document, rule)?;
         if !additions.is_empty() {
             breaks::refuse_old_breaks(source, &document)?;
-            patch.splices.extend(edit::splices(source, &document, data, &additions)?);
+            patch.splices.extend(edit::splices(source, &document, &additions)?);
         }
         Ok(())
     })?;

@@ -11,9 +11,9 @@ use granit_parser::{
 };
 use serde::de::IgnoredAny;
 
-use super::tree::{Document, Entry, Mapping, Node, Shape};
-use super::{Refusal, Source};
+use super::source::{Refusal, Source};
 use crate::rule::UNRENDERED;
+use crate::tree::{Document, Entry, Mapping, Node, Shape};
 
 const MAX_DEPTH: usize = 100;
 const MAX_NODES_PER_DOCUMENT: usize = 4_000_000;
@@ -78,7 +78,7 @@ struct Open {
     anchor: usize,
     is_mapping: bool,
     is_flow: bool,
-    children: Vec<Rc<Node>>,
+    children: Vec<Node>,
     bytes: usize,
     depth: usize,
 }
@@ -93,8 +93,8 @@ struct Builder<'a> {
     last_end: usize,
     open: Vec<Open>,
     anchors: HashMap<usize, Measured>,
-    merging: Vec<Rc<Node>>,
-    root: Option<Rc<Node>>,
+    merging: Vec<Node>,
+    root: Option<Node>,
 }
 
 impl<'a> Builder<'a> {
@@ -177,7 +177,8 @@ impl<'a> Builder<'a> {
         }
         let shape = match value {
             "" | "~" | "null" | "Null" | "NULL" if is_plain && !has_tag => Shape::Null,
-            _ => Shape::Text { text: value.into(), is_block },
+            _ if is_block => Shape::BlockText(value.into()),
+            _ => Shape::Text(value.into()),
         };
         Node { start: start.min(end), end, shape }
     }
@@ -222,7 +223,7 @@ impl<'a> Builder<'a> {
     }
 
     fn close(&mut self, span: Range<usize>) -> Result<(), Refusal> {
-        let Some(Open { start, anchor, is_mapping, is_flow, children, bytes, depth }) =
+        let Some(Open { start, anchor, is_mapping, is_flow, mut children, bytes, depth }) =
             self.open.pop()
         else {
             return Ok(());
@@ -233,33 +234,35 @@ impl<'a> Builder<'a> {
             self.last_end = span.start + 1;
         }
         let shape = match is_mapping {
-            true => Shape::Mapping(self.mapping(&children, is_flow)?),
-            false => Shape::List { items: children, is_flow },
+            true => Shape::Mapping(self.mapping(children, is_flow)?.into()),
+            false => {
+                children.shrink_to_fit();
+                Shape::List { items: children.into(), is_flow }
+            }
         };
         let node = Node { start, end: self.last_end.max(start), shape };
         self.finish(node, anchor, bytes, depth + 1)
     }
 
-    fn mapping(&self, children: &[Rc<Node>], is_flow: bool) -> Result<Mapping, Refusal> {
-        let mut mapping = Mapping { entries: Vec::new(), merges: Vec::new(), is_flow };
-        for [key, value] in children.as_chunks().0 {
+    fn mapping(&self, children: Vec<Node>, is_flow: bool) -> Result<Mapping, Refusal> {
+        let (mut entries, mut merges) = (Vec::with_capacity(children.len() / 2), Vec::new());
+        let mut children = children.into_iter();
+        while let (Some(key), Some(value)) = (children.next(), children.next()) {
+            // `{{ x }}` is valid YAML, for a mapping whose key is a mapping.
+            if is_flow && key.mapping().is_some() {
+                return Err(self.source.refusal(key.start, UNRENDERED));
+            }
             let written = &self.source.text[key.start..key.end];
-            let name = match &key.resolved().shape {
-                Shape::Text { text, .. } => text,
-                // `{{ x }}` is valid YAML, for a mapping whose key is a mapping.
-                Shape::Mapping(_) if is_flow => {
-                    return Err(self.source.refusal(key.start, UNRENDERED));
-                }
-                _ => written,
-            };
-            let entry =
-                Entry { key: name.into(), key_span: key.start..key.end, value: value.clone() };
-            if written == "<<" { &mut mapping.merges } else { &mut mapping.entries }.push(entry);
+            let name = key.text().unwrap_or(written).into();
+            let entry = Entry { key: name, key_span: key.start..key.end, value };
+            if written == "<<" { &mut merges } else { &mut entries }.push(entry);
         }
+        entries
+            .sort_unstable_by(|a, b| (&a.key, a.key_span.start).cmp(&(&b.key, b.key_span.start)));
+        let mapping = Mapping { entries: entries.into(), merges: merges.into(), is_flow };
         if let Some(base) = mapping.bases().find(|base| base.mapping().is_none()) {
             return Err(self.source.refusal(base.start, "invalid YAML: `<<` takes only mappings"));
         }
-        mapping.entries.sort_by(|a, b| a.key.cmp(&b.key));
         Ok(mapping)
     }
 
@@ -276,9 +279,9 @@ impl<'a> Builder<'a> {
                 format!("the document passes the limit of {MAX_NODES_PER_DOCUMENT} nodes");
             return Err(self.source.refusal(node.start, problem));
         }
-        let (node, bytes) = (Rc::new(node), bytes + NODE_BYTES);
+        let bytes = bytes + NODE_BYTES;
         if anchor != 0 {
-            self.anchors.insert(anchor, Measured { node: node.clone(), bytes, depth });
+            self.anchors.insert(anchor, Measured { node: node.clone().into(), bytes, depth });
         }
         if matches!(&node.shape, Shape::Mapping(mapping) if !mapping.merges.is_empty()) {
             self.merging.push(node.clone());

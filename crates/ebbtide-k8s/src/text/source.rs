@@ -1,8 +1,14 @@
 //! A file's text, its encoding and its lines.
 
-use super::Refusal;
-
 pub const MAX_FILE_BYTES: usize = 64 << 20;
+
+/// Why a file cannot be read, or cannot be edited safely.
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {problem}")]
+pub struct Refusal {
+    pub line: usize,
+    pub problem: String,
+}
 
 #[derive(Clone, Copy)]
 enum Encoding {
@@ -16,6 +22,8 @@ enum Encoding {
 pub struct Source {
     /// With its byte-order mark, if it has one.
     pub(super) text: String,
+    /// Whether it is a patch to other manifests, and so need not be whole.
+    pub is_overlay: bool,
     encoding: Encoding,
     line_starts: Vec<u32>,
 }
@@ -66,9 +74,10 @@ impl Source {
             b'\r' => bytes.get(at + 1) != Some(&b'\n'),
             byte => byte == b'\n',
         };
-        let after_breaks = (0..bytes.len()).filter(ends_line).map(|at| at as u32 + 1);
+        let after_breaks =
+            (0..bytes.len()).filter(ends_line).map_while(|at| u32::try_from(at + 1).ok());
         let line_starts = [0].into_iter().chain(after_breaks).collect();
-        Self { text, encoding, line_starts }
+        Self { text, is_overlay: false, encoding, line_starts }
     }
 
     pub(super) fn encode(&self, text: String) -> Vec<u8> {

@@ -12,20 +12,21 @@ use ebbtide_k8s::{MAX_FILE_BYTES, Refusal, Source};
 use tempfile::TempPath;
 use walkdir::{DirEntry, WalkDir};
 
+use super::overlays;
 use crate::failure::Failure;
 use crate::output::say;
 use crate::wording::inert;
 
 pub(super) enum Input {
     Standard,
-    File(PathBuf),
+    File { path: PathBuf, is_overlay: bool },
 }
 
 impl Input {
     pub(super) fn name(&self) -> String {
         match self {
             Self::Standard => "<stdin>".into(),
-            Self::File(path) => path.to_string_lossy().into(),
+            Self::File { path, .. } => path.to_string_lossy().into(),
         }
     }
 
@@ -42,15 +43,18 @@ impl Input {
     pub(super) fn process<T>(&self, work: impl FnOnce(&Source) -> Result<T, Refusal>) -> Option<T> {
         let refused = |refusal: Refusal| self.cite(refusal.line, refusal.problem);
         let bytes = self.read().map_err(|error| self.tell(format_args!("cannot read it: {error}")));
-        let result =
-            bytes.and_then(|bytes| work(&Source::decode(bytes).map_err(refused)?).map_err(refused));
+        let result = bytes.and_then(|bytes| {
+            let mut source = Source::decode(bytes).map_err(refused)?;
+            source.is_overlay = matches!(self, Self::File { is_overlay: true, .. });
+            work(&source).map_err(refused)
+        });
         result.map_err(say).ok()
     }
 
     fn read(&self) -> io::Result<Vec<u8>> {
         let reader: Box<dyn Read> = match self {
             Self::Standard => Box::new(io::stdin()),
-            Self::File(path) => Box::new(File::open(path)?),
+            Self::File { path, .. } => Box::new(File::open(path)?),
         };
         let mut bytes = Vec::new();
         reader.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
@@ -68,24 +72,25 @@ pub(super) fn gather(paths: &[PathBuf]) -> Result<Vec<Input>, Failure> {
             false => Ok(vec![Input::Standard]),
         };
     }
-    let mut inputs = Vec::new();
+    let is_standard = |path: &Path| path == Path::new("-");
+    let mut files = Vec::new();
     for path in paths {
-        if path == Path::new("-") {
-            inputs.push(Input::Standard);
-        } else if path.is_dir() {
-            inputs.extend(manifests_under(path)?.into_iter().map(Input::File));
-        } else {
-            inputs.push(Input::File(path.clone()));
+        match path.is_dir() && !is_standard(path) {
+            true => files.extend(manifests_under(path)?),
+            false => files.push(path.clone()),
         }
     }
+    let overlays = overlays::around(files.iter().map(PathBuf::as_path).filter(|f| !is_standard(f)));
     let mut seen = HashSet::new();
-    inputs.retain(|input| match input {
-        Input::Standard => seen.insert(None),
-        Input::File(path) => {
-            seen.insert(Some(path.canonicalize().unwrap_or_else(|_| path.clone())))
+    let inputs = files.into_iter().filter_map(|path| {
+        if is_standard(&path) {
+            return seen.insert(path).then_some(Input::Standard);
         }
+        let real = path.canonicalize().unwrap_or_else(|_| path.clone());
+        let is_overlay = overlays.contains(&real);
+        seen.insert(real).then_some(Input::File { path, is_overlay })
     });
-    Ok(inputs)
+    Ok(inputs.collect())
 }
 
 fn manifests_under(directory: &Path) -> Result<Vec<PathBuf>, Failure> {

@@ -2,6 +2,7 @@
 
 mod check;
 mod files;
+mod overlays;
 mod patch;
 
 use std::io::{self, Write};

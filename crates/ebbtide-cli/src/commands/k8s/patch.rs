@@ -42,9 +42,10 @@ pub(super) fn patch(paths: &[PathBuf], rule: &Rule, output: Output) -> Result<()
         };
         if report.remarks.is_empty() {
             account += &(input.tell("left alone: it holds no workload") + "\n");
+            continue;
         }
-        account
-            .extend(report.remarks.iter().map(|(line, remark)| input.cite(*line, remark) + "\n"));
+        let remarks = report.remarks.iter().chain(&report.unknown);
+        account.extend(remarks.map(|(line, remark)| input.cite(*line, remark) + "\n"));
         matched.extend(report.matched);
     }
     let unwritten = |why: &str| Failure::BadInput(format!("{why}, so nothing was written."));
@@ -64,7 +65,7 @@ fn replace(files: Vec<(&Input, Vec<u8>)>) -> Result<(), Failure> {
     };
     let mut replacements = Vec::new();
     for (input, bytes) in files {
-        if let Input::File(path) = input {
+        if let Input::File { path, .. } = input {
             let replacement = Replacement::prepare(path, &bytes).map_err(|e| failed(input, e))?;
             replacements.push((input, replacement));
         }

@@ -1,54 +1,68 @@
 //! A document as it is written: each node with its place in the text, and aliases as aliases.
+//!
+//! The rule reads this tree too. It is the only copy of a file's data, and its nodes are small,
+//! since a file of a few megabytes can have millions.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::ops::{Index, Range};
 use std::rc::Rc;
 
+use serde::Serialize;
 use serde_json::Value;
+use smol_str::SmolStr;
 
-use crate::Step;
-
-pub(super) struct Document {
-    /// The text that, parsed alone, gives this document.
-    pub extent: Range<usize>,
-    pub root: Rc<Node>,
-    /// The mappings that have a merge key.
-    pub merging: Vec<Rc<Node>>,
+/// One step of a path from a document's root.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(untagged)]
+pub enum Step {
+    Key(SmolStr),
+    Index(usize),
 }
 
-pub(super) struct Node {
+pub(crate) struct Document {
+    /// The text that, parsed alone, gives this document.
+    pub extent: Range<usize>,
+    pub root: Node,
+    /// The mappings that have a merge key.
+    pub merging: Vec<Node>,
+}
+
+/// A clone shares its contents.
+#[derive(Clone)]
+pub(crate) struct Node {
     pub start: usize,
     /// Past its last character, leaving out the blanks and comments that follow.
     pub end: usize,
     pub shape: Shape,
 }
 
-pub(super) enum Shape {
+#[derive(Clone)]
+pub(crate) enum Shape {
     Null,
     /// Numbers and booleans too.
-    Text {
-        text: String,
-        is_block: bool,
-    },
+    Text(SmolStr),
+    /// After `|` or `>`.
+    BlockText(Rc<str>),
     List {
-        items: Vec<Rc<Node>>,
+        items: Rc<Vec<Node>>,
         is_flow: bool,
     },
-    Mapping(Mapping),
+    Mapping(Rc<Mapping>),
     Alias(Rc<Node>),
 }
 
-pub(super) struct Mapping {
+pub(crate) struct Mapping {
     /// Sorted by key. Repeats of a key keep their order.
-    pub entries: Vec<Entry>,
+    pub entries: Box<[Entry]>,
     /// The `<<` entries, in order.
-    pub merges: Vec<Entry>,
+    pub merges: Box<[Entry]>,
     pub is_flow: bool,
 }
 
-pub(super) struct Entry {
-    pub key: String,
+pub(crate) struct Entry {
+    pub key: SmolStr,
     pub key_span: Range<usize>,
-    pub value: Rc<Node>,
+    pub value: Node,
 }
 
 impl Mapping {
@@ -59,24 +73,22 @@ impl Mapping {
     }
 
     pub fn in_written_order(&self) -> Vec<&Entry> {
-        let mut entries: Vec<_> = self.entries.iter().chain(&self.merges).collect();
+        let mut entries: Vec<_> = self.entries.iter().chain(self.merges.iter()).collect();
         entries.sort_by_key(|entry| entry.key_span.start);
         entries
     }
 
     /// What is merged in, the strongest first. These are mostly aliases.
     pub fn bases(&self) -> impl DoubleEndedIterator<Item = &Node> {
-        let bases =
-            self.merges.iter().rev().flat_map(|merge| match &merge.value.resolved().shape {
-                Shape::List { items, .. } => &items[..],
-                _ => std::slice::from_ref(&merge.value),
-            });
-        bases.map(|base| &**base)
+        self.merges.iter().rev().flat_map(|merge| match merge.value.is_list() {
+            true => merge.value.items(),
+            false => std::slice::from_ref(&merge.value),
+        })
     }
 }
 
 /// The result of looking up a key.
-pub(super) struct Lookup<'a> {
+pub(crate) struct Lookup<'a> {
     /// Where the entry is written.
     pub holder: &'a Node,
     pub entry: &'a Entry,
@@ -86,7 +98,7 @@ pub(super) struct Lookup<'a> {
 }
 
 /// The way down a path, as far as it exists.
-pub(super) struct Trail<'a> {
+pub(crate) struct Trail<'a> {
     /// From the root on, with aliases resolved.
     pub nodes: Vec<&'a Node>,
     pub last: &'a Node,
@@ -160,30 +172,45 @@ impl Node {
         trail
     }
 
-    /// The data, with aliases and merges expanded. The parser has bounded its depth and size.
-    pub fn data(&self) -> Value {
-        match &self.shape {
-            Shape::Null => Value::Null,
-            Shape::Text { text, .. } => text.as_str().into(),
-            Shape::List { items, .. } => items.iter().map(|item| item.data()).collect(),
-            Shape::Alias(target) => target.data(),
-            Shape::Mapping(mapping) => {
-                let mut data = serde_json::Map::with_capacity(mapping.entries.len());
-                for base in mapping.bases().rev() {
-                    if let Value::Object(inherited) = base.data() {
-                        data.extend(inherited);
-                    }
-                }
-                data.extend(mapping.entries.iter().map(|e| (e.key.clone(), e.value.data())));
-                data.into()
-            }
+    pub fn is_null(&self) -> bool {
+        matches!(self.resolved().shape, Shape::Null)
+    }
+
+    pub fn is_list(&self) -> bool {
+        matches!(self.resolved().shape, Shape::List { .. })
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &self.resolved().shape {
+            Shape::Text(text) => Some(text),
+            Shape::BlockText(text) => Some(text),
+            _ => None,
         }
+    }
+
+    pub fn is(&self, text: &str) -> bool {
+        self.text() == Some(text)
+    }
+
+    /// None unless it is a list.
+    pub fn items(&self) -> &[Self] {
+        match &self.resolved().shape {
+            Shape::List { items, .. } => items,
+            _ => &[],
+        }
+    }
+
+    /// The keys that count, in order, with merges expanded. None unless it is a mapping.
+    pub fn entries(&self) -> BTreeMap<&str, &Self> {
+        let Some(mapping) = self.mapping() else { return BTreeMap::new() };
+        let own = mapping.entries.iter().map(|entry| (entry.key.as_str(), &entry.value));
+        mapping.bases().rev().flat_map(Self::entries).chain(own).collect()
     }
 
     /// Whether the last thing in it is a `|` or `>` scalar.
     pub fn ends_in_block_scalar(&self) -> bool {
         match &self.shape {
-            Shape::Text { is_block, .. } => *is_block,
+            Shape::BlockText(_) => true,
             Shape::List { items, is_flow: false } => {
                 items.last().is_some_and(|item| item.ends_in_block_scalar())
             }
@@ -192,5 +219,41 @@ impl Node {
             }
             _ => false,
         }
+    }
+}
+
+/// A key that is not there gives a null.
+impl Index<&str> for Node {
+    type Output = Self;
+
+    fn index(&self, key: &str) -> &Self {
+        const NOTHING: &Node = &Node { start: 0, end: 0, shape: Shape::Null };
+        self.find(key).map_or(NOTHING, |found| &found.entry.value)
+    }
+}
+
+/// Data that is written nowhere.
+impl From<&Value> for Node {
+    fn from(value: &Value) -> Self {
+        let shape = match value {
+            Value::Null => Shape::Null,
+            Value::String(text) => Shape::Text(text.into()),
+            Value::Array(items) => Shape::List {
+                items: Rc::new(items.iter().map(Self::from).collect()),
+                is_flow: true,
+            },
+            Value::Object(map) => {
+                let entry = |(key, value): (&String, &Value)| Entry {
+                    key: key.into(),
+                    key_span: 0..0,
+                    value: value.into(),
+                };
+                let mut entries: Box<[_]> = map.iter().map(entry).collect();
+                entries.sort_by(|a, b| a.key.cmp(&b.key));
+                Shape::Mapping(Rc::new(Mapping { entries, merges: [].into(), is_flow: true }))
+            }
+            scalar => Shape::Text(scalar.to_string().into()),
+        };
+        Self { start: 0, end: 0, shape }
     }
 }
