@@ -1,12 +1,44 @@
 """The exceptions."""
 
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
 
 class Error(Exception):
     """The base of all of ebbtide's errors."""
 
 
+class Holder(NamedTuple):
+    """Something that keeps objects in a store's memory. Only a process has a pid and a label."""
+
+    kind: str
+    pid: int | None
+    label: str | None
+    bytes: int
+    objects: int
+
+
 class StoreFull(Error):
-    """A limit was hit, and no room appeared in time."""
+    """A limit was hit, and no room appeared in time.
+
+    `limit` names it, and `limit_size` is its figure: in bytes, or a count. `wanted_bytes` is the
+    size of the block if one was wanted, and `room_bytes` what the limit left. `holders` are those
+    that hold the most, largest first.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        limit: str | None = None,
+        limit_size: int | None = None,
+        wanted_bytes: int | None = None,
+        room_bytes: int = 0,
+        holders: Iterable[tuple[Any, ...]] = (),
+    ) -> None:
+        super().__init__(message)
+        self.limit, self.limit_size = limit, limit_size
+        self.wanted_bytes, self.room_bytes = wanted_bytes, room_bytes
+        self.holders = [Holder(*holder) for holder in holders]
 
 
 class ObjectGone(Error):

@@ -15,7 +15,7 @@ import pytest
 import ebbtide
 from support import EBBTIDE, MIB, PATIENCE, keeper_of, need, python, run, serving
 
-GREETING = b"EBBT" + struct.pack("<I", 1)
+GREETING = b"EBBT" + struct.pack("<I", 2)
 NOBODY = 65534
 
 

@@ -15,6 +15,8 @@ pub(crate) enum Failure {
     BadInput(String),
     #[error("{0}")]
     Unwritable(String),
+    #[error("{file:?} is larger than the store's limit ({limit})")]
+    TooLarge { file: String, limit: ebbtide::Size },
     #[error("the store has no object named {:?}. `ebbtide ls` lists them.", excerpt(.0))]
     NoSuchName(String),
     /// The report has already said what they are.

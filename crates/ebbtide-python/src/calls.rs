@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use ebbtide::Error;
 use ebbtide::internal::Deadline;
+use ebbtide::{Error, Holder, HolderKind};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::panic::PanicException;
 use pyo3::prelude::*;
@@ -66,7 +66,12 @@ pub(crate) fn fill_caches(py: Python<'_>) -> PyResult<()> {
 pub(crate) fn to_python(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
-        Error::StoreFull(_) => errors::StoreFull::new_err(message),
+        Error::StoreFull(full) => {
+            let (limit, size) = full.limit.name_and_size();
+            let holders: Vec<_> = full.holders.into_iter().map(holder_fields).collect();
+            let (wanted, room) = (full.wanted_bytes, full.room_bytes);
+            errors::StoreFull::new_err((message, limit, size, wanted, room, holders))
+        }
         Error::ObjectGone(_) => errors::ObjectGone::new_err(message),
         Error::StoreGone(_) => errors::StoreGone::new_err(message),
         Error::AccessDenied(_) => errors::AccessDenied::new_err(message),
@@ -75,6 +80,16 @@ pub(crate) fn to_python(error: Error) -> PyErr {
         Error::Interrupted => PyKeyboardInterrupt::new_err(()),
         _ => errors::Error::new_err(message),
     }
+}
+
+/// Those of `ebbtide._errors.Holder`.
+fn holder_fields(holder: Holder) -> (&'static str, Option<u32>, Option<String>, u64, u64) {
+    let (kind, pid, label) = match holder.kind {
+        HolderKind::Process { pid, label } => ("process", Some(pid), Some(label)),
+        HolderKind::InTransit => ("in_transit", None, None),
+        HolderKind::Stored => ("stored", None, None),
+    };
+    (kind, pid, label, holder.bytes, holder.objects)
 }
 
 pub(crate) trait OrRaise<T> {

@@ -1,5 +1,7 @@
 use std::io;
 
+use crate::full::{Full, Limit};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Everything that can go wrong. Each message says what happened and what to do.
@@ -8,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// A limit was hit, and no room appeared in time.
     #[error("{0}")]
-    StoreFull(String),
+    StoreFull(Box<Full>),
     /// The object was freed, or belongs to another store.
     #[error("{0}")]
     ObjectGone(String),
@@ -32,6 +34,13 @@ pub enum Error {
     System { action: &'static str, source: io::Error },
 }
 
+impl From<Full> for Error {
+    #[cold]
+    fn from(full: Full) -> Self {
+        Self::StoreFull(full.into())
+    }
+}
+
 impl Error {
     pub(crate) fn object_gone() -> Self {
         Self::ObjectGone(
@@ -42,9 +51,7 @@ impl Error {
     }
 
     pub(crate) fn table_refused() -> Self {
-        Self::StoreFull(
-            "the kernel refused to back a page of the store's table. Free some memory.".into(),
-        )
+        Full::new(Limit::Kernel).into()
     }
 
     pub(crate) fn keeper_died() -> Self {

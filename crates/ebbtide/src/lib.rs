@@ -32,6 +32,7 @@ mod error;
 mod excerpt;
 #[cfg(not(all(test, loom)))]
 mod format;
+mod full;
 #[cfg(any(fuzzing, all(test, not(loom))))]
 pub mod fuzzing;
 mod guards;
@@ -40,13 +41,16 @@ mod keeper;
 mod logging;
 #[cfg(not(all(test, loom)))]
 mod protocol;
+mod size;
 mod sys;
 mod table;
 mod units;
 
 pub use error::{Error, Result};
+pub use full::{DiskFault, Full, Holder, HolderKind, Limit};
 pub use logging::init_logging;
-pub use units::{Retain, Size};
+pub use size::Size;
+pub use units::Retain;
 #[cfg(not(all(test, loom)))]
 pub use {
     client::{Draft, Queue, Ref, Store, View},

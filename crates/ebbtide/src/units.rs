@@ -1,6 +1,5 @@
 //! Sizes and durations as people write them.
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -8,23 +7,11 @@ use ebbtide_memory::Gauge;
 use serde::{Deserialize, Serialize};
 
 use crate::excerpt::excerpt;
-use crate::{Error, Result};
+use crate::{Error, Result, Size};
 
 pub(crate) const KIB: u64 = 1 << 10;
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
-
-/// A number of bytes that parses from and prints as text.
-///
-/// ```
-/// use ebbtide::Size;
-/// assert_eq!("1.5GiB".parse::<Size>()?, Size(3 << 29));
-/// assert_eq!("2 gb".parse::<Size>()?, Size(2_000_000_000));
-/// assert_eq!(Size(3 << 29).to_string(), "1.5 GiB");
-/// # Ok::<(), ebbtide::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Size(pub u64);
 
 impl FromStr for Size {
     type Err = Error;
@@ -62,15 +49,6 @@ fn is_unit(text: &str) -> bool {
     let text = text.strip_suffix('b').unwrap_or(&text);
     text.is_empty()
         || matches!(text.strip_suffix('i').unwrap_or(text), "k" | "m" | "g" | "t" | "p" | "e")
-}
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-        let power = self.0.max(1).ilog2() / 10;
-        let number = format!("{:.1}", self.0 as f64 / (1u64 << (10 * power)) as f64);
-        f.pad(&format!("{} {}", number.trim_end_matches(".0"), units[power as usize]))
-    }
 }
 
 /// How long freed memory stays warm before it goes back to the kernel.

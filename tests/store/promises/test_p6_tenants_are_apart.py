@@ -20,7 +20,7 @@ from nodes import UIDS, become, fill
 from patterns import is_pattern, pattern
 from support import GIB, MIB, PATIENCE, eventually, kernel_bytes
 
-GREETING = b"EBBT" + struct.pack("<I", 1)
+GREETING = b"EBBT" + struct.pack("<I", 2)
 HELLO, JOIN = b"\0" + bytes(16), b"\1\0"
 
 

@@ -47,11 +47,10 @@ pub(super) fn put(
             let mut bytes = Vec::new();
             file.take(limit_bytes.saturating_add(1)).read_to_end(&mut bytes).map_err(unreadable)?;
             if bytes.len() as u64 > limit_bytes {
-                let why = format!(
-                    "{file_name:?} is larger than the store's limit ({})",
-                    Size(limit_bytes)
-                );
-                return Err(ebbtide::Error::StoreFull(why).into());
+                return Err(Failure::TooLarge {
+                    file: file_name.to_string(),
+                    limit: Size(limit_bytes),
+                });
             }
             store.put(&bytes)?
         }

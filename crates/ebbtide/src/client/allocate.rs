@@ -1,6 +1,5 @@
 //! Getting a block: from the pool with no system call, or else from the keeper.
 
-use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,7 +16,7 @@ use crate::guards::Guard;
 use crate::protocol::{Allocation, Grant, Limit, Payer, Reply, Request, Room, Shortage};
 use crate::table::ObjectId;
 use crate::units::{MIB, millis};
-use crate::{Error, Result, Size, sys};
+use crate::{Error, Full, Result, sys};
 
 /// Reading the headroom costs several round trips, so a run of requests shares one reading.
 const GAUGE_VALID: Duration = Duration::from_millis(20);
@@ -198,14 +197,11 @@ impl Session {
             let mut start = pages.start;
             while start < pages.end {
                 let end = (start + 1).next_multiple_of(BACKING_STEP_BYTES).min(pages.end);
-                files.arena.get().and_then(|fd| self.writable.back(fd, &(start..end))).map_err(
-                    |error| {
-                        let wanted = Size(pages.end - pages.start);
-                        Error::StoreFull(format!(
-                            "the kernel refused to back {wanted}: {error}. Free some memory."
-                        ))
-                    },
-                )?;
+                files
+                    .arena
+                    .get()
+                    .and_then(|fd| self.writable.back(fd, &(start..end)))
+                    .map_err(|_| Full::new(Limit::Kernel).wanting(pages.end - pages.start))?;
                 start = end;
                 if start < pages.end {
                     deadline.check()?;
@@ -226,49 +222,17 @@ impl Session {
         headroom: Headroom,
         deadline: Deadline<'_>,
     ) -> Error {
-        let (capacity, room) = (Size(headroom.capacity_bytes), Size(shortage.room_bytes));
-        let exceeded = |limit: String| match shortage.hopeless {
-            true => format!("with its bookkeeping, that is more than {limit}"),
-            false => format!("{limit} leaves {room}"),
-        };
-        let cause = match shortage.limit {
-            Limit::Store { bytes } => exceeded(format!("the store's limit ({})", Size(bytes))),
-            Limit::Tenant { bytes } => exceeded(format!("the tenant's limit ({})", Size(bytes))),
-            Limit::Pool { reserve_bytes, pool_bytes } => exceeded(format!(
-                "the tenant's reserve ({}) with its part of the memory that tenants share ({})",
-                Size(reserve_bytes),
-                Size(pool_bytes)
-            )),
+        let limit = match shortage.limit {
             Limit::Headroom if headroom.in_cgroup => {
-                format!("the container's memory limit ({capacity}) leaves {room}")
+                Limit::Container { bytes: headroom.capacity_bytes }
             }
-            Limit::Headroom => format!("the machine's memory ({capacity}) leaves {room}"),
-            Limit::Kernel => shortage.to_string(),
-            Limit::Objects { count } => format!("the store has its limit of {count} objects"),
-            Limit::Arena { bytes } => {
-                let range = format!("the store's address range ({})", Size(bytes));
-                format!("{range}, which `ulimit -v` and `-f` also bound, has no gap that large")
-            }
+            Limit::Headroom => Limit::Machine { bytes: headroom.capacity_bytes },
+            limit => limit,
         };
-        let mut message = format!("cannot place {}: {cause}.", Size(bytes));
-        if let Some(fault) = shortage.disk {
-            let _ = write!(message, " Nothing more can be spilled: {fault}.");
-        }
-        if let Ok(Reply::Holders(holders)) = self.call(&Request::Holders, deadline) {
-            for (position, holder) in holders.iter().enumerate() {
-                let lead = if position == 0 { "\nLargest holders:" } else { "," };
-                let plural = if holder.objects == 1 { "" } else { "s" };
-                let _ = write!(
-                    message,
-                    "{lead} {} {} in {} object{plural}",
-                    holder.who,
-                    Size(holder.bytes),
-                    holder.objects
-                );
-            }
-            message += if holders.is_empty() { "" } else { "." };
-        }
-        let advice = if shortage.hopeless { " Store less at a time" } else { " Drop references" };
-        Error::StoreFull(message + advice + ", or raise the limit.")
+        let holders = match self.call(&Request::Holders, deadline) {
+            Ok(Reply::Holders(holders)) => holders,
+            _ => Vec::new(),
+        };
+        Full { limit, holders, ..Full::from(shortage).wanting(bytes) }.into()
     }
 }

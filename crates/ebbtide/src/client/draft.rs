@@ -3,6 +3,8 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use ebbtide_memory::Gauge;
+
 use super::pool::block_bytes;
 use super::session::Held;
 use super::writable::{Exposure, Role};
@@ -12,7 +14,7 @@ use crate::format::Layout;
 use crate::guards::Guard;
 use crate::protocol::{MAX_NESTED_PER_REQUEST, Request};
 use crate::table::ObjectId;
-use crate::{Error, Result, Size, sys};
+use crate::{Error, Full, Limit, Result, sys};
 
 /// A block that this process alone may write, with its header in place.
 #[derive(Debug)]
@@ -60,10 +62,8 @@ impl Session {
 #[inline]
 fn block_for(layout: &Layout<'_>, exposed: bool) -> Result<u64> {
     block_bytes(layout.data.end as u64, sys::page_bytes(), exposed).ok_or_else(|| {
-        Error::StoreFull(format!(
-            "cannot place {}: no machine has that much",
-            Size(layout.data.len() as u64)
-        ))
+        let limit = Limit::Machine { bytes: Gauge::of_this_process().capacity_bytes() };
+        Full { is_hopeless: true, ..Full::new(limit).wanting(layout.data.len() as u64) }.into()
     })
 }
 

@@ -11,7 +11,7 @@ use crate::protocol::{
     BLOCK_ALIGNMENT, DiskFault, Limit, Refusal, Reply, Request, Shortage, checksum,
 };
 use crate::table::ObjectId;
-use crate::{Error, Result, Size};
+use crate::{Error, Full, Result};
 
 impl Session {
     pub fn can_spill(&self) -> bool {
@@ -116,11 +116,7 @@ fn copy_out(held: &Held, bytes: u64, sum: u64, deadline: Deadline<'_>) -> Result
     let mut copy = Vec::<u8>::new();
     let room_bytes = bytes.saturating_add(BLOCK_ALIGNMENT);
     if session.free_bytes()? < room_bytes || copy.try_reserve_exact(room_bytes as usize).is_err() {
-        return Err(Error::StoreFull(format!(
-            "cannot read back {}: the store and this process's memory are both full. \
-             Drop references, or raise a limit.",
-            Size(bytes)
-        )));
+        return Err(Full::new(Limit::Process).wanting(bytes).into());
     }
     let start = copy.as_ptr().align_offset(BLOCK_ALIGNMENT as usize);
     copy.resize(start, 0);

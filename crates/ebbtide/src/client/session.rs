@@ -17,7 +17,7 @@ use crate::guards::Guard;
 use crate::protocol::{Address, Welcome};
 use crate::sys::{self, GrowingWords, Mapping, Presence, futex};
 use crate::table::{Hold, MAX_MEMBERS, MAX_SLOTS, MemberId, ObjectId, Shared, Slot, Table};
-use crate::{Error, Result};
+use crate::{Error, Full, Limit, Result};
 
 /// There is one for each store that a process uses. Every ref and view keeps it alive.
 #[derive(Debug)]
@@ -74,12 +74,7 @@ impl Member {
         }
         let member = claimed
             .and_then(|(index, presence)| Some(Self { id: MemberId::new(index)?, presence }));
-        member.ok_or_else(|| {
-            Error::StoreFull(format!(
-                "the store has its limit of {} connected processes",
-                MAX_MEMBERS - 1
-            ))
-        })
+        member.ok_or_else(|| Full::new(Limit::Members { count: MAX_MEMBERS - 1 }).into())
     }
 
     /// Makes the membership this process's own.
@@ -93,13 +88,10 @@ impl Member {
 impl Local {
     #[inline]
     pub(super) fn member_id(&self) -> Result<MemberId> {
-        self.member.as_ref().map(|member| member.id).ok_or_else(|| {
-            Error::StoreFull(format!(
-                "this process could not join the store when it was forked: the store had its \
-                 limit of {} processes, or the parent had no descriptor to spare",
-                MAX_MEMBERS - 1
-            ))
-        })
+        self.member
+            .as_ref()
+            .map(|member| member.id)
+            .ok_or_else(|| Full::new(Limit::Fork { count: MAX_MEMBERS - 1 }).into())
     }
 }
 

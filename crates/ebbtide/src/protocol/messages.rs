@@ -1,7 +1,6 @@
 //! The messages. A member sends `Hello`, hears `Challenge`, sends `Join` and hears `Welcome`.
 //! After that each request has one reply. The keeper never speaks first.
 
-use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -10,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::{InventoryPage, Nonce, Proof};
 use crate::sys::process::ProcessId;
 use crate::table::ObjectId;
-use crate::{Error, Size};
+pub(crate) use crate::{DiskFault, Holder, Limit};
+use crate::{Error, Full};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -77,6 +77,7 @@ pub(crate) enum Request {
         after: String,
     },
     Stats,
+    /// For the error of a member that has given up on a shortage, so it counts as a refusal.
     Holders,
     /// Members and the `largest` objects, as far as one page of slots shows them.
     Inventory {
@@ -159,11 +160,14 @@ pub(crate) enum Reply {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Refusal {
+    /// As text, like the next, since its reader may be a stranger or of another version.
     Protocol(String),
     AccessDenied(String),
-    Full(String),
+    Full(Shortage),
     ObjectGone,
     Unreadable(DiskFault),
+    /// Why a private keeper gave up.
+    NotStarted(String),
 }
 
 impl From<Refusal> for Error {
@@ -171,7 +175,10 @@ impl From<Refusal> for Error {
         match refusal {
             Refusal::Protocol(why) => Self::Protocol(format!("the store refused a message: {why}")),
             Refusal::AccessDenied(why) => Self::AccessDenied(why),
-            Refusal::Full(why) => Self::StoreFull(why),
+            Refusal::Full(shortage) => Full::from(shortage).into(),
+            Refusal::NotStarted(why) => {
+                Self::System { action: "start the store", source: std::io::Error::other(why) }
+            }
             Refusal::ObjectGone => Self::object_gone(),
             Refusal::Unreadable(fault) => Self::ObjectGone(format!(
                 "the object was spilled, and cannot be read back: {fault}. Check the disk of the spill directory."
@@ -209,73 +216,16 @@ pub(crate) struct Shortage {
     pub disk: Option<DiskFault>,
 }
 
-impl fmt::Display for Shortage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let room = Size(self.room_bytes);
-        match self.limit {
-            Limit::Store { bytes } => {
-                write!(f, "the store's limit ({}) leaves {room}", Size(bytes))
-            }
-            Limit::Tenant { bytes } => {
-                write!(f, "the tenant's limit ({}) leaves {room}", Size(bytes))
-            }
-            Limit::Pool { .. } => write!(f, "the memory that tenants share leaves {room}"),
-            Limit::Headroom => write!(f, "the container or the machine leaves {room}"),
-            Limit::Kernel => write!(f, "the kernel refused to back a page of the store's table"),
-            Limit::Objects { count } => write!(f, "the store has its limit of {count} objects"),
-            Limit::Arena { .. } => write!(f, "the store's address range has no gap that large"),
-        }
+impl Shortage {
+    pub(crate) fn of(limit: Limit, room_bytes: u64) -> Self {
+        Self { limit, room_bytes, hopeless: false, disk: None }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-pub(crate) enum DiskFault {
-    #[error("the disk is still writing")]
-    Busy,
-    #[error("the spill limit ({}) is reached", Size(*bytes))]
-    Limit { bytes: u64 },
-    #[error("{}", std::io::Error::from_raw_os_error(*.0))]
-    Errno(i32),
-    #[error("its data is damaged")]
-    Damaged,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Limit {
-    Store {
-        bytes: u64,
-    },
-    Tenant {
-        bytes: u64,
-    },
-    /// What tenants share beyond their reserves.
-    Pool {
-        reserve_bytes: u64,
-        pool_bytes: u64,
-    },
-    Headroom,
-    /// It refuses a page for the table, as where overcommit is strict.
-    Kernel,
-    Objects {
-        count: u32,
-    },
-    Arena {
-        bytes: u64,
-    },
-}
-
-impl Limit {
-    /// Whether giving back memory makes room under it.
-    pub(crate) fn is_on_memory(self) -> bool {
-        !matches!(self, Self::Objects { .. } | Self::Arena { .. })
+impl From<Shortage> for Full {
+    fn from(Shortage { limit, room_bytes, hopeless, disk }: Shortage) -> Self {
+        Self { room_bytes, is_hopeless: hopeless, disk, ..Self::new(limit) }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Holder {
-    pub who: String,
-    pub bytes: u64,
-    pub objects: u64,
 }
 
 /// An entry in a store's list of names.

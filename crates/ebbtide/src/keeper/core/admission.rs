@@ -34,10 +34,6 @@ pub(super) fn cost_bytes(request: &Allocation, page_bytes: u64) -> u64 {
     request.block_bytes.saturating_add(page_bytes + TABLE_GROWTH_BYTES)
 }
 
-fn short(limit: Limit, room_bytes: u64) -> Shortage {
-    Shortage { limit, room_bytes, hopeless: false, disk: None }
-}
-
 impl<H: Host> Keeper<'_, H> {
     /// Tries ever more intrusive ways to find room. A shortage may end when a punch does.
     pub(super) fn allocate(
@@ -127,12 +123,12 @@ impl<H: Host> Keeper<'_, H> {
         count: u64,
     ) -> Result<Grant, Shortage> {
         if !self.ledger.has_vacancy() {
-            return Err(short(Limit::Objects { count: self.ledger.capacity() }, 0));
+            return Err(Shortage::of(Limit::Objects { count: self.ledger.capacity() }, 0));
         }
         let bytes = request.block_bytes * count;
         let arena = Limit::Arena { bytes: self.space.arena_bytes() };
         let start = self.space.find_free(bytes, self.alignment(request), request.payer);
-        let start = start.ok_or(short(arena, 0))?;
+        let start = start.ok_or(Shortage::of(arena, 0))?;
         let blocks = start..start + bytes;
         let (limit, room_bytes) = self.room(request);
         // The rest of a cold page is nobody else's until this writer has backed it.
@@ -146,15 +142,15 @@ impl<H: Host> Keeper<'_, H> {
         let admit = |end: u64| {
             let cold_bytes = self.space.cold_pages(&(start..end)).iter().map(size).sum::<u64>();
             if room_bytes == 0 || cold_bytes > room_bytes {
-                return Err(short(limit, room_bytes));
+                return Err(Shortage::of(limit, room_bytes));
             }
-            self.borrow(cold_bytes + TABLE_GROWTH_BYTES)
-                .map(|()| end)
-                .map_err(|(limit, room)| short(limit, room.saturating_sub(TABLE_GROWTH_BYTES)))
+            self.borrow(cold_bytes + TABLE_GROWTH_BYTES).map(|()| end).map_err(|(limit, room)| {
+                Shortage::of(limit, room.saturating_sub(TABLE_GROWTH_BYTES))
+            })
         };
         let end = stretched.and_then(|end| admit(end).ok()).map_or_else(|| admit(paged.end), Ok)?;
         if !self.back_next_slot() {
-            return Err(short(Limit::Kernel, 0));
+            return Err(Shortage::of(Limit::Kernel, 0));
         }
         Ok(self.grant(member, request, blocks, end))
     }
@@ -224,7 +220,7 @@ impl<H: Host> Keeper<'_, H> {
 
     fn book_slot(&self) -> Result<(), Shortage> {
         if !self.ledger.has_vacancy() {
-            return Err(short(Limit::Objects { count: self.ledger.capacity() }, 0));
+            return Err(Shortage::of(Limit::Objects { count: self.ledger.capacity() }, 0));
         }
         if self.ledger.can_grant_in_place(1) {
             return Ok(());
@@ -234,13 +230,13 @@ impl<H: Host> Keeper<'_, H> {
         let mut limits = own.into_iter().chain([(Limit::Headroom, self.host.headroom_bytes())]);
         let bytes = self.scope_cost_bytes();
         let booked = limits.find(|(_, room)| *room < bytes).map_or_else(|| self.borrow(bytes), Err);
-        booked.map_err(|(limit, room_bytes)| short(limit, room_bytes))
+        booked.map_err(|(limit, room_bytes)| Shortage::of(limit, room_bytes))
     }
 
     pub(super) fn open_scope(&mut self, member: MemberId) -> Result<ObjectId, Shortage> {
         self.admit_scope()?;
         let scope = self.grant_slot(Block::new(0, 0, member, Payer::default()), false);
-        scope.ok_or(short(Limit::Kernel, 0))
+        scope.ok_or(Shortage::of(Limit::Kernel, 0))
     }
 
     /// Warm memory in the wrong places is given back, to be backed again in the right one.

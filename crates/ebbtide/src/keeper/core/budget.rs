@@ -135,7 +135,8 @@ impl Share {
     pub(super) fn limit(&self) -> (Limit, u64) {
         let books = self.budget.books();
         let reserve_bytes = books.accounts.get(&self.id).map_or(0, |own| own.reserve_bytes);
-        let limit = Limit::Pool { reserve_bytes, pool_bytes: books.pool_bytes };
+        let others_bytes = books.others(self.id).map(Account::borrowed_bytes).sum();
+        let limit = Limit::Pool { reserve_bytes, pool_bytes: books.pool_bytes, others_bytes };
         (limit, reserve_bytes.saturating_add(books.pool_bytes))
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Host, Keeper, Millis};
-use crate::protocol::{Nonce, Refusal, Shortage};
+use crate::protocol::{Limit, Nonce, Refusal, Shortage};
 use crate::sys::process::ProcessId;
 use crate::table::{Hold, MemberId, ObjectId, Phase, Table};
 
@@ -77,8 +77,7 @@ impl<H: Host> Keeper<'_, H> {
     pub(super) fn hold(&mut self, object: ObjectId) -> Result<(), Refusal> {
         let most = self.bounds.holds;
         if self.custody.total >= most {
-            let what = "names, refs inside objects and refs in transit";
-            return Err(Refusal::Full(format!("the store has its limit of {most} {what}")));
+            return Err(Refusal::Full(Shortage::of(Limit::Holds { count: most }, 0)));
         }
         let is_held = self.custody.counts.contains_key(&object)
             || self

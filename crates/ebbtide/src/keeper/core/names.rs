@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Host, Keeper, Millis};
-use crate::Size;
-use crate::protocol::{MAX_MESSAGE_BYTES, NamedObject, Refusal, check_name};
+use crate::protocol::{Limit, MAX_MESSAGE_BYTES, NamedObject, Refusal, Shortage, check_name};
 use crate::table::{MAX_SLOTS, ObjectId};
 
 const MAX_NAMES: usize = MAX_SLOTS as usize;
@@ -65,15 +64,11 @@ impl<H: Host> Keeper<'_, H> {
         check_name(name).map_err(|error| Refusal::Protocol(error.to_string()))?;
         let (is_new, bytes) = (self.names.lookup(name).is_none(), cost_bytes(name));
         if is_new && self.names.len() >= MAX_NAMES {
-            return Err(Refusal::Full(format!("the store has its limit of {MAX_NAMES} names")));
+            return Err(Refusal::Full(Shortage::of(Limit::Names { count: MAX_SLOTS }, 0)));
         }
         if is_new && self.names.bytes + bytes > self.bounds.name_bytes {
-            return Err(Refusal::Full(format!(
-                "the tenant's {} names take all of the {} that its limit allows for names. \
-                 Delete some, or raise the limit.",
-                self.names.len(),
-                Size(self.bounds.name_bytes)
-            )));
+            let limit = Limit::NameBytes { bytes: self.bounds.name_bytes };
+            return Err(Refusal::Full(Shortage::of(limit, 0)));
         }
         self.hold(object)?;
         self.delete_name(name);

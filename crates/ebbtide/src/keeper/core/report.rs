@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Host, Keeper};
+use crate::HolderKind;
 use crate::protocol::{Holder, Inventory, InventoryPage, ListedMember, ListedObject, Stats};
 use crate::table::{MemberId, ObjectId};
 
@@ -175,16 +176,16 @@ impl<H: Host> Keeper<'_, H> {
         let mut totals: Vec<_> = totals.into_iter().collect();
         totals.sort_by_key(|(_, total)| Reverse(*total));
         let describe = |holder| match holder {
-            None => "in transit".into(),
-            Some(MemberId::KEEPER) => "named or inside other objects".into(),
+            None => HolderKind::InTransit,
+            Some(MemberId::KEEPER) => HolderKind::Stored,
             Some(member) => {
                 let (pid, label) = self.table.description(member);
-                format!("pid {pid} ({label})")
+                HolderKind::Process { pid, label }
             }
         };
         let largest = totals.into_iter().take(HOLDERS_NAMED);
         largest
-            .map(|(holder, (bytes, objects))| Holder { who: describe(holder), bytes, objects })
+            .map(|(holder, (bytes, objects))| Holder { kind: describe(holder), bytes, objects })
             .collect()
     }
 }

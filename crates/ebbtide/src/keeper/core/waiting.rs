@@ -167,11 +167,10 @@ impl<H: Host> Keeper<'_, H> {
         let is_punching = self.punches_running > 0 || !self.to_punch.is_empty();
         let is_coming = is_punching || awaits_lenders || self.is_spilling() || self.is_recalling();
         let gives_up = deadline + if is_coming { LONGEST_WAIT_MS } else { 0 } <= self.now;
-        gives_up.then(|| match need {
-            Need::Blocks(..) => Reply::Short(Shortage { disk: self.disk_fault(), ..shortage }),
-            _ => Reply::Refused(Refusal::Full(format!(
-                "cannot open a queue or join a job: {shortage}. Drop references, or raise the limit."
-            ))),
+        let shortage = Shortage { disk: self.disk_fault(), ..shortage };
+        gives_up.then_some(match need {
+            Need::Blocks(..) => Reply::Short(shortage),
+            _ => Reply::Refused(Refusal::Full(shortage)),
         })
     }
 }

@@ -16,7 +16,7 @@ use crate::sys::process::ProcessId;
 use crate::sys::{self, Abilities, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile, futex};
 use crate::table::{KEEPER_WORD, MAX_SLOTS, MemberId, Table, Word};
 use crate::units::GIB;
-use crate::{Error, Result, Size};
+use crate::{Error, Full, Limit, Result};
 
 /// Address space is free, and a roomy arena does not fragment.
 const ARENA_PER_LIMIT: u64 = 4;
@@ -47,12 +47,7 @@ impl Files {
         let slots = std::iter::successors(Some(MAX_SLOTS), |slots| Some(slots / 2))
             .take_while(|slots| *slots >= MIN_SLOTS && arena_bytes > 0)
             .find(|slots| table_bytes(*slots) <= max_file_bytes)
-            .ok_or_else(|| {
-                Error::StoreFull(format!(
-                    "`ulimit -f` and `ulimit -v` allow files of only {}. Raise them.",
-                    Size(max_file_bytes)
-                ))
-            })?;
+            .ok_or_else(|| Full::new(Limit::FileSize { bytes: max_file_bytes }))?;
 
         let arena = sys::create_memfd("ebbtide-arena", arena_bytes).context("create the arena")?;
         let table =

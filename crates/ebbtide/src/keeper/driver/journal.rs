@@ -3,9 +3,9 @@
 
 use std::fmt::Arguments;
 
-use crate::Error;
 use crate::keeper::core::{Millis, Punch, Transfer};
 use crate::protocol::{DiskFault, Refusal, Reply};
+use crate::{Error, Full};
 
 const PAUSE_MS: Millis = 1_000;
 
@@ -31,9 +31,11 @@ impl Journal {
 
     pub(super) fn replied(&mut self, now: Millis, reply: &Reply) {
         match reply {
-            Reply::Short(shortage) => {
-                self.warn(now, Kind::Full, format_args!("is full: {shortage}"))
-            }
+            Reply::Short(shortage) => self.warn(
+                now,
+                Kind::Full,
+                format_args!("is full: {}", Full::from(*shortage).cause()),
+            ),
             Reply::Refused(refusal) => self.refused(now, refusal),
             _ => {}
         }
@@ -43,7 +45,7 @@ impl Journal {
         let kind = match refusal {
             Refusal::Full(_) => Kind::Full,
             Refusal::Protocol(_) | Refusal::AccessDenied(_) => Kind::Refusal,
-            Refusal::ObjectGone | Refusal::Unreadable(_) => return,
+            Refusal::ObjectGone | Refusal::Unreadable(_) | Refusal::NotStarted(_) => return,
         };
         self.warn(now, kind, format_args!("refused a client: {}", Error::from(refusal.clone())));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Lifetime, keep};
 use crate::error::Context;
 use crate::keeper::Config;
-use crate::protocol::{GREETING, Refusal, Reply, Secret, encode};
+use crate::protocol::{GREETING, Refusal, Reply, Secret, Shortage, encode};
 use crate::sys::process::{ProcessId, run_detached};
 use crate::sys::socket;
 use crate::{Error, Result, logging};
@@ -69,7 +69,10 @@ pub fn become_private_keeper() -> Result<()> {
 
 /// A detached keeper has often nowhere else to say why it could not start.
 fn tell_waiting_clients(listener: BorrowedFd<'_>, error: &Error) {
-    let refusal = Reply::Refused(Refusal::Full(format!("the store could not start: {error}")));
+    let refusal = Reply::Refused(match error {
+        Error::StoreFull(full) => Refusal::Full(Shortage::of(full.limit, full.room_bytes)),
+        _ => Refusal::NotStarted(error.to_string()),
+    });
     let farewell = [&GREETING[..], &encode(&refusal).unwrap_or_default()].concat();
     while let Ok(client) = rustix::net::accept_with(listener, socket::FLAGS) {
         let _ = socket::wait_readable(client.as_fd(), Duration::from_secs(1));

@@ -129,7 +129,10 @@ impl Tenant {
 fn a_reserve_is_there_at_once_whatever_the_others_hold() {
     let mut node = Node::new(32, &[quota(8, 64), quota(16, 64)]);
     let shortage = node.fill(0);
-    assert_eq!(shortage.limit, Limit::Pool { reserve_bytes: 8 * MIB, pool_bytes: 32 * MIB });
+    assert_eq!(
+        shortage.limit,
+        Limit::Pool { reserve_bytes: 8 * MIB, pool_bytes: 32 * MIB, others_bytes: 0 }
+    );
     (0..15).for_each(|_| assert_eq!(node.put(1, MIB), Ok(0)));
     assert_eq!(node.held_mib(), [39, 15]);
 }
