@@ -72,7 +72,7 @@ pub mod internal {
     pub use crate::excerpt::excerpt;
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{
-        Node, Plan, Quota, Server, SpillPlan, TenantPlan, become_private_keeper,
+        Node, NodeConfig, Quota, Server, SpillConfig, TenantConfig, become_private_keeper,
     };
     pub use crate::logging::SERVER_LOG;
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};

@@ -14,7 +14,7 @@ pub(crate) const GREETING: [u8; 8] = {
 
 pub(crate) fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
     let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(malformed)?;
-    let body_bytes = within_limit(frame.len() - 4)? as u32;
+    let body_bytes = u32::try_from(within_limit(frame.len() - 4)?).unwrap_or(u32::MAX);
     frame[..4].copy_from_slice(&body_bytes.to_le_bytes());
     Ok(frame)
 }
@@ -90,7 +90,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_whole_frame_is_a_message_or_an_error(body: Vec<u8>) {
-            let bytes = [&GREETING[..], &(body.len() as u32).to_le_bytes(), &body].concat();
+            let bytes = [&GREETING[..], &u32::try_from(body.len()).unwrap().to_le_bytes(), &body].concat();
             let mut inbox = Inbox { bytes, greeted: false };
             prop_assert!(!matches!(inbox.next::<Request>(), Ok(None)));
         }

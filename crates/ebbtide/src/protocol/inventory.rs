@@ -122,7 +122,7 @@ mod tests {
             origin: Some("x".repeat(Inventory::MAX_ORIGIN_BYTES)),
         };
         let page = InventoryPage {
-            members: (0..MAX_MEMBERS as u16).map(|record| (record, member)).collect(),
+            members: (0..).take(MAX_MEMBERS).map(|record| (record, member)).collect(),
             objects: vec![object; Inventory::MAX_OBJECTS],
             next_slot: Some(u32::MAX),
             retains_long: true,

@@ -273,6 +273,12 @@ pub struct Stats {
     pub grants: u64,
     /// Bytes that had to be newly backed, since the store started.
     pub cold_granted_bytes: u64,
+    /// Calls that are waiting for room now.
+    pub waiters: u64,
+    /// Calls that have failed for want of room, and clients that were turned away, since the start.
+    pub refusals: u64,
+    /// Failures of the spill file, since the start.
+    pub spill_errors: u64,
     /// `false` where the kernel's figure is unknown, as on gVisor. `backed_bytes` and
     /// `bookkeeping_bytes` are then the keeper's estimates.
     pub is_measured: bool,

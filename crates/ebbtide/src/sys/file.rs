@@ -20,7 +20,7 @@ pub(crate) fn create_memfd(name: &str, bytes: u64) -> io::Result<OwnedFd> {
 }
 
 pub(crate) fn backed_bytes(fd: impl AsFd) -> io::Result<u64> {
-    Ok(fs::fstat(fd)?.st_blocks as u64 * 512)
+    Ok(fs::fstat(fd)?.st_blocks.cast_unsigned() * 512)
 }
 
 /// Whether anything in `range` has been touched. When in doubt it has not.

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
 
-use ebbtide::internal::{Plan, Quota, SpillPlan, TenantPlan, excerpt, parse_disk_size};
+use ebbtide::internal::{NodeConfig, Quota, SpillConfig, TenantConfig, excerpt, parse_disk_size};
 use ebbtide::{Retain, Size};
 use serde::Deserialize;
 use toml::{Spanned, Value};
@@ -56,7 +56,7 @@ fn fault<T>(at: &Spanned<T>, what: impl Display) -> Fault {
     Fault(at.span(), what.to_string())
 }
 
-pub(super) fn read(path: &Path) -> Result<Plan, Failure> {
+pub(super) fn read(path: &Path) -> Result<NodeConfig, Failure> {
     let unreadable =
         |why: &dyn Display| Failure::BadInput(format!("cannot read {}: {why}", echoed(path)));
     let mut text = String::new();
@@ -79,7 +79,7 @@ pub(super) fn read(path: &Path) -> Result<Plan, Failure> {
     })
 }
 
-fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
+fn parse(text: &str, directory: &Path) -> Result<NodeConfig, Fault> {
     let document: Document = toml::from_str(text).map_err(|error| {
         let what = excerpt(error.message()).replace("unknown field", "unknown key");
         let span = error.span().unwrap_or(0..0);
@@ -92,7 +92,7 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
         return Err(Fault(0..0, "missing key `limit`, which must come before any table".into()));
     };
     let retain: Option<Retain> = document.retain.as_ref().map(quantity).transpose()?;
-    let mut plan = Plan {
+    let mut plan = NodeConfig {
         limit_bytes: limit_of(limit)?.0,
         retain: retain.unwrap_or_default(),
         spill: document.spill.map(|table| spill(&table, directory)).transpose()?,
@@ -104,7 +104,7 @@ fn parse(text: &str, directory: &Path) -> Result<Plan, Fault> {
         plan.tenants.push(tenant(&plan, name, table, directory)?);
     }
     let is_starved =
-        |tenant: &TenantPlan| tenant.quota.reserve_bytes + plan.pool_bytes() < MIN_LIMIT.0;
+        |tenant: &TenantConfig| tenant.quota.reserve_bytes + plan.pool_bytes() < MIN_LIMIT.0;
     match plan.tenants.iter().position(is_starved) {
         Some(position) => Err(fault(
             tables[position].0,
@@ -127,23 +127,23 @@ fn hint_for(rest_of_line: &str) -> &'static str {
     }
 }
 
-fn spill(table: &SpillTable, directory: &Path) -> Result<SpillPlan, Fault> {
+fn spill(table: &SpillTable, directory: &Path) -> Result<SpillConfig, Fault> {
     if let Some(at) = &table.limit
         && let Value::String(text) = at.as_ref()
     {
         parse_disk_size(text).map_err(|error| fault(at, error))?;
     }
     let limit_bytes = table.limit.as_ref().map(limit_of).transpose()?.map(|limit| limit.0);
-    Ok(SpillPlan { directory: resolve(&table.dir, directory)?, limit_bytes })
+    Ok(SpillConfig { directory: resolve(&table.dir, directory)?, limit_bytes })
 }
 
 /// `plan` has the tenants above this one.
 fn tenant(
-    plan: &Plan,
+    plan: &NodeConfig,
     name: &Spanned<String>,
     table: &TenantTable,
     directory: &Path,
-) -> Result<TenantPlan, Fault> {
+) -> Result<TenantConfig, Fault> {
     let is_plain = name.as_ref().chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
     if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.as_ref().len()) {
         let rule = format!("1 to {MAX_NAME_BYTES} bytes of letters, digits, `-`, `_` and `.`");
@@ -160,7 +160,7 @@ fn tenant(
         ));
     }
     let users = table.uids.as_ref().map_or(Ok(Vec::new()), users)?;
-    Ok(TenantPlan { name: name.as_ref().clone(), socket, quota: quota(plan, table)?, users })
+    Ok(TenantConfig { name: name.as_ref().clone(), socket, quota: quota(plan, table)?, users })
 }
 
 fn users(list: &Spanned<Vec<Spanned<Value>>>) -> Result<Vec<u32>, Fault> {
@@ -190,7 +190,7 @@ fn uid_of(name: &str) -> Result<u32, String> {
     })
 }
 
-fn quota(plan: &Plan, table: &TenantTable) -> Result<Quota, Fault> {
+fn quota(plan: &NodeConfig, table: &TenantTable) -> Result<Quota, Fault> {
     let total = Size(plan.limit_bytes);
     let limit = table.limit.as_ref().map_or(Ok(total), limit_of)?;
     if let Some(at) = table.limit.as_ref().filter(|_| limit > total) {

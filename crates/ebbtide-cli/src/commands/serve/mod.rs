@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use clap::Args;
-use ebbtide::internal::{Node, Plan, SERVER_LOG, SOCKET_VARIABLE, Server};
+use ebbtide::internal::{Node, NodeConfig, SERVER_LOG, SOCKET_VARIABLE, Server};
 use ebbtide::{Config, Size};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -86,8 +86,8 @@ fn check(file: &Path) -> Result<(), Failure> {
     Ok(writeln!(io::stdout(), "{} is valid: {}", file.display(), summary(&plan))?)
 }
 
-fn summary(plan: &Plan) -> String {
-    let describe = |tenant: &ebbtide::internal::TenantPlan| {
+fn summary(plan: &NodeConfig) -> String {
+    let describe = |tenant: &ebbtide::internal::TenantConfig| {
         let (reserve, limit) = (Size(tenant.quota.reserve_bytes), Size(tenant.quota.limit_bytes));
         format!("{} ({reserve} to {limit}), ", tenant.name)
     };

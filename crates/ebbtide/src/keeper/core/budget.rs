@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::Millis;
+use super::host::Millis;
 use crate::protocol::Limit;
 
 /// A member waits in slices, and its tenant keeps its place in line between two of them.
@@ -25,7 +25,7 @@ struct Want {
     bytes: u64,
     since: Millis,
     until: Millis,
-    /// The appeal that the lenders must have answered before a wait is in vain.
+    /// The appeal that the borrowers must have answered before a wait is in vain.
     appeal: u64,
 }
 
@@ -172,8 +172,8 @@ impl Share {
         }
         account.want = Some(if is_new { Want { appeal, ..want } } else { want });
         if is_new {
-            let lenders = books.others(self.id).filter(|other| other.borrowed_bytes() > 0);
-            lenders.for_each(|lender| (lender.wake)());
+            let borrowers = books.others(self.id).filter(|other| other.borrowed_bytes() > 0);
+            borrowers.for_each(|borrower| (borrower.wake)());
         }
     }
 
@@ -185,8 +185,8 @@ impl Share {
     pub(super) fn awaits_answer(&self) -> bool {
         let books = self.budget.books();
         books.accounts.get(&self.id).and_then(|own| own.want).is_some_and(|want| {
-            let mut lenders = books.others(self.id).filter(|other| other.borrowed_bytes() > 0);
-            lenders.any(|lender| lender.answered < want.appeal)
+            let mut borrowers = books.others(self.id).filter(|other| other.borrowed_bytes() > 0);
+            borrowers.any(|borrower| borrower.answered < want.appeal)
         })
     }
 

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{Host, Keeper, Millis};
+use super::host::{Host, Millis};
+use super::memory::Memory;
 use crate::protocol::{Limit, Nonce, Refusal, Shortage};
 use crate::sys::process::ProcessId;
-use crate::table::{Hold, MemberId, ObjectId, Phase, Table};
+use crate::table::{Hold, MAX_SLOTS, MemberId, ObjectId, Phase, State, Table};
 
 /// How long a job's scope waits for the member that asked to take its own hold.
 const JOB_GRACE_MS: Millis = 2_000;
-const SCOPE_TRIES: usize = 16;
+pub(super) const MAX_HOLDS: u64 = 4 * MAX_SLOTS as u64;
 
 #[derive(Debug)]
 struct JobScope {
@@ -21,6 +22,8 @@ struct JobScope {
 
 #[derive(Debug, Default)]
 pub(super) struct Custody {
+    /// A tenant's bound, in place of [`MAX_HOLDS`].
+    pub max_holds: Option<u64>,
     counts: BTreeMap<ObjectId, u64>,
     total: u64,
     /// By the container's slot.
@@ -71,118 +74,110 @@ impl Custody {
         }
         dependants.into_iter().for_each(|object| self.release(table, object));
     }
-}
 
-impl<H: Host> Keeper<'_, H> {
-    pub(super) fn hold(&mut self, object: ObjectId) -> Result<(), Refusal> {
-        let most = self.bounds.holds;
-        if self.custody.total >= most {
+    pub(super) fn hold(
+        &mut self,
+        memory: &Memory<'_, impl Host>,
+        object: ObjectId,
+    ) -> Result<(), Refusal> {
+        let most = self.max_holds.unwrap_or(MAX_HOLDS);
+        if self.total >= most {
             return Err(Refusal::Full(Shortage::of(Limit::Holds { count: most }, 0)));
         }
-        let is_held = self.custody.counts.contains_key(&object)
-            || self
+        let is_held = self.counts.contains_key(&object)
+            || memory
                 .granted_slot(object.slot())
                 .is_some_and(|slot| slot.take(MemberId::KEEPER, Hold::Ref, object.generation()));
         if !is_held {
             return Err(Refusal::ObjectGone);
         }
-        *self.custody.counts.entry(object).or_default() += 1;
-        self.custody.total += 1;
+        *self.counts.entry(object).or_default() += 1;
+        self.total += 1;
         Ok(())
     }
 
-    pub(super) fn nest(&mut self, parent: ObjectId, children: &[ObjectId]) -> Result<(), Refusal> {
-        let slot = self.granted_slot(parent.slot()).ok_or(Refusal::ObjectGone)?;
+    pub(super) fn nest(
+        &mut self,
+        memory: &Memory<'_, impl Host>,
+        parent: ObjectId,
+        children: &[ObjectId],
+    ) -> Result<(), Refusal> {
+        let slot = memory.granted_slot(parent.slot()).ok_or(Refusal::ObjectGone)?;
         // Only a draft, so that no cycle can form. Adopted, so that we see the moment it ends.
-        let is_draft = |state: crate::table::State| {
+        let is_draft = |state: State| {
             state.phase() == Phase::Draft && state.generation() == parent.generation()
         };
         if !slot.adopt_if(is_draft) {
             return Err(Refusal::ObjectGone);
         }
         for child in children {
-            self.hold(*child)?;
-            self.custody.nested.entry(parent.slot()).or_default().push(*child);
+            self.hold(memory, *child)?;
+            self.nested.entry(parent.slot()).or_default().push(*child);
         }
         Ok(())
     }
 
     pub(super) fn issue_ticket(
         &mut self,
+        memory: &Memory<'_, impl Host>,
         object: ObjectId,
         scope: ObjectId,
     ) -> Result<u64, Refusal> {
-        if self.scope_in(scope.slot()) != Some(scope) {
+        if memory.scope_in(scope.slot()) != Some(scope) {
             return Err(Refusal::ObjectGone);
         }
-        self.hold(object)?;
-        self.custody.last_serial += 1;
-        self.custody.tickets.insert((scope, self.custody.last_serial), object);
-        Ok(self.custody.last_serial)
+        self.hold(memory, object)?;
+        self.last_serial += 1;
+        self.tickets.insert((scope, self.last_serial), object);
+        Ok(self.last_serial)
     }
 
-    pub(super) fn redeem_ticket(&mut self, scope: ObjectId, serial: u64) -> bool {
-        let object = self.custody.tickets.remove(&(scope, serial));
-        object.inspect(|object| self.custody.release(self.table, *object)).is_some()
+    pub(super) fn redeem_ticket(&mut self, table: Table<'_>, scope: ObjectId, serial: u64) -> bool {
+        let object = self.tickets.remove(&(scope, serial));
+        object.inspect(|object| self.release(table, *object)).is_some()
     }
 
-    /// The scope that a slot has now, if it is a scope's slot.
-    pub(super) fn scope_in(&self, slot: u32) -> Option<ObjectId> {
-        self.ledger.get(slot).filter(|block| block.is_scope)?;
-        Some(ObjectId::new(slot, self.table.slot(slot)?.state().generation()))
+    /// The job's scope, if it is open.
+    pub(super) fn job_scope(&self, table: Table<'_>, job: Nonce) -> Option<ObjectId> {
+        let scope = self.jobs.get(&job)?.scope;
+        table.slot(scope.slot())?.state().is_sealed(scope.generation()).then_some(scope)
     }
 
-    pub(super) fn job_scope(
+    /// Makes a slot that has been granted to the keeper into the job's scope. That fails while the
+    /// taker of a stale id has its bit on the slot.
+    pub(super) fn open_job_scope(
         &mut self,
+        memory: &Memory<'_, impl Host>,
+        granted: ObjectId,
         job: Nonce,
         root: ProcessId,
-    ) -> Result<Option<ObjectId>, Shortage> {
-        if let Some(known) = self.custody.jobs.get(&job).map(|job| job.scope)
-            && self
-                .table
-                .slot(known.slot())
-                .is_some_and(|s| s.state().is_sealed(known.generation()))
-        {
-            return Ok(Some(known));
-        }
-        let Some(scope) = self.open_own_scope()? else { return Ok(None) };
-        self.custody.counts.insert(scope, 1);
-        self.custody.total += 1;
+    ) -> Option<ObjectId> {
+        let slot = memory.granted_slot(granted.slot())?;
+        slot.claim(MemberId::KEEPER, granted.generation()).then_some(())?;
+        slot.seal(MemberId::KEEPER);
+        slot.release(MemberId::KEEPER, Hold::View);
+        let scope = ObjectId::new(granted.slot(), granted.generation() + 1);
+        self.counts.insert(scope, 1);
+        self.total += 1;
         // A root in another PID namespace cannot be watched; the job's members then decide.
-        let root = self.host.can_watch(root).then_some(root);
-        self.custody
-            .jobs
-            .insert(job, JobScope { scope, root, held_until: Some(self.now + JOB_GRACE_MS) });
-        Ok(Some(scope))
+        let root = memory.host.can_watch(root).then_some(root);
+        self.jobs
+            .insert(job, JobScope { scope, root, held_until: Some(memory.now + JOB_GRACE_MS) });
+        Some(scope)
     }
 
-    /// A claim fails while the taker of a stale id has its bit on the slot, so try others.
-    fn open_own_scope(&mut self) -> Result<Option<ObjectId>, Shortage> {
-        for _ in 0..SCOPE_TRIES {
-            let granted = self.open_scope(MemberId::KEEPER)?;
-            if let Some(slot) = self.granted_slot(granted.slot())
-                && slot.claim(MemberId::KEEPER, granted.generation())
-            {
-                slot.seal(MemberId::KEEPER);
-                slot.release(MemberId::KEEPER, Hold::View);
-                return Ok(Some(ObjectId::new(granted.slot(), granted.generation() + 1)));
-            }
-        }
-        Ok(None)
-    }
-
-    pub(super) fn release_ended_jobs(&mut self) {
+    pub(super) fn release_ended_jobs(&mut self, memory: &Memory<'_, impl Host>) {
         let mut ended = Vec::new();
-        for job in self.custody.jobs.values_mut() {
+        for job in self.jobs.values_mut() {
             let has_ended = |until| match job.root {
-                Some(root) => !self.host.is_running(root),
-                None => until <= self.now,
+                Some(root) => !memory.host.is_running(root),
+                None => until <= memory.now,
             };
             if job.held_until.is_some_and(has_ended) {
                 job.held_until = None;
                 ended.push(job.scope);
             }
         }
-        ended.into_iter().for_each(|scope| self.custody.release(self.table, scope));
+        ended.into_iter().for_each(|scope| self.release(memory.table, scope));
     }
 }

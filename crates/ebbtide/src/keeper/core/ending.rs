@@ -3,51 +3,42 @@
 //! Without a keeper, a member can still read its views and receive what is in transit. Those
 //! objects stay, with all that is nested in them. Everything else goes back.
 
-use super::{Host, Keeper};
+use super::host::Host;
+use super::memory::Memory;
+use super::objects::Objects;
+use crate::table::ObjectId;
 
-impl<H: Host> Keeper<'_, H> {
-    /// The first step. [`Self::wind_up`] follows once the disk has finished.
-    pub(crate) fn stop_serving(&mut self) {
-        self.waiters.clear();
-        self.stop_spilling();
+/// Makes warm the block of every object that is out of reach.
+pub(super) fn revoke_all(memory: &mut Memory<'_, impl Host>, objects: &mut Objects) {
+    objects.names.delete_all(memory.table, &mut objects.custody);
+    objects.probe(memory);
+    objects.collect_all(memory);
+    let mut due: Vec<u32> = memory.ledger.iter().map(|(index, _)| index).collect();
+    while let Some(index) = due.pop() {
+        revoke(memory, objects, index, &mut due);
     }
+}
 
-    pub(crate) fn wind_up(&mut self) {
-        self.delete_all_names();
-        self.probe();
-        self.gather();
-        let mut due: Vec<u32> = self.ledger.iter().map(|(index, _)| index).collect();
-        while let Some(index) = due.pop() {
-            self.revoke(index, &mut due);
-        }
-        self.trim();
-        self.arena_reach = self.space.arena_bytes();
-        self.punch_again();
-        self.flush_punches();
+/// Adds to `due` what was nested in the object, and so may have lost its last hold.
+fn revoke(
+    memory: &mut Memory<'_, impl Host>,
+    objects: &mut Objects,
+    index: u32,
+    due: &mut Vec<u32>,
+) {
+    let Some(slot) = memory.granted_slot(index) else { return };
+    let is_needed = memory.scope_in(index).is_some()
+        || objects.spills.is_in_transfer(index)
+        || objects.custody.holds_any_in(index);
+    if is_needed || !slot.revoke() {
+        return;
     }
-
-    /// Adds to `due` what was nested in the object, and so may have lost its last hold.
-    fn revoke(&mut self, index: u32, due: &mut Vec<u32>) {
-        let Some(slot) = self.granted_slot(index) else { return };
-        let is_needed = self.scope_in(index).is_some()
-            || self.is_in_transfer(index)
-            || self.custody.holds_any_in(index);
-        if is_needed || !slot.revoke() {
-            return;
-        }
-        due.extend(self.custody.nested_in(index).iter().map(|child| child.slot()));
-        self.custody.release_dependants(self.table, crate::table::ObjectId::new(index, 0), false);
-        // The slot itself stays granted while members' refs can still touch it.
-        let Some(block) = self.ledger.get_mut(index) else { return };
-        let (range, payer) = (block.take_range(), block.payer);
-        for range in std::iter::once(range).chain(self.margins.remove(&index)) {
-            self.space.give_back(range, self.now, payer);
-        }
-        self.table.mark_dirty(index);
+    due.extend(objects.custody.nested_in(index).iter().map(|child| child.slot()));
+    objects.custody.release_dependants(memory.table, ObjectId::new(index, 0), false);
+    // The slot itself stays granted while members' refs can still touch it.
+    let Some(block) = memory.ledger.get_mut(index) else { return };
+    for range in std::iter::once(block.take_range()).chain(memory.margins.remove(&index)) {
+        memory.space.give_back(range, memory.now, block.payer);
     }
-
-    /// Whether the host has yet to report back on a punch or a transfer.
-    pub(crate) fn awaits_host(&self) -> bool {
-        self.punches_running > 0 || self.is_transferring()
-    }
+    memory.table.mark_dirty(index);
 }

@@ -1,7 +1,7 @@
 //! When to trim the keeper's own heap. An allocator keeps what is freed, so the records of a
 //! million objects would otherwise outlast them.
 
-use super::Millis;
+use super::host::Millis;
 
 /// About a MiB of heap.
 const LEAST_FALL: u64 = 4096;

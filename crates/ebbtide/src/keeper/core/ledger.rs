@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::Millis;
+use super::host::Millis;
 use crate::guards::Guard;
 use crate::protocol::Payer;
 use crate::table::{GROUP_SLOTS, MAX_GENERATION, MemberId, ObjectId};
@@ -28,7 +28,7 @@ pub(super) struct Block {
     /// The generation that is waiting to have its slack cut off.
     pub oversized: u64,
     /// Its place among those that could be spilled, or zero.
-    pub turn: u64,
+    pub spill_rank: u64,
 }
 
 impl Block {
@@ -43,7 +43,7 @@ impl Block {
             orphaned: bytes == 0,
             idle: None,
             oversized: 0,
-            turn: 0,
+            spill_rank: 0,
             is_scope: bytes == 0,
         }
     }
@@ -83,6 +83,11 @@ fn place(slot: u32) -> (usize, usize) {
     ((slot / GROUP_SLOTS) as usize, (slot % GROUP_SLOTS) as usize)
 }
 
+/// No table has more groups than it has slots.
+fn group_number(index: usize) -> u32 {
+    index.try_into().unwrap_or(u32::MAX)
+}
+
 impl Ledger {
     pub(super) fn new(slots: u32) -> Self {
         let max_groups = (slots / GROUP_SLOTS) as usize;
@@ -105,11 +110,11 @@ impl Ledger {
 
     /// No slot from here on has ever been granted.
     pub(super) fn reach(&self) -> u32 {
-        self.groups.len() as u32 * GROUP_SLOTS
+        group_number(self.groups.len()) * GROUP_SLOTS
     }
 
     pub(super) fn capacity(&self) -> u32 {
-        self.max_groups.max(self.groups.len()) as u32 * GROUP_SLOTS
+        group_number(self.max_groups.max(self.groups.len())) * GROUP_SLOTS
     }
 
     /// Slots that have been in use stay available.
@@ -166,18 +171,19 @@ impl Ledger {
 
     pub(super) fn grant(&mut self, block: Block) -> Option<ObjectId> {
         if self.open.is_empty() && self.groups.len() < self.max_groups {
-            self.open.insert(self.groups.len() as u32);
+            self.open.insert(group_number(self.groups.len()));
             self.groups.push(Group::default());
         }
         let number = *self.open.first()?;
         let group = &mut self.groups[number as usize];
         group.blocks.resize(GROUP_SLOTS as usize, None);
-        let position = group.blocks.iter().position(Option::is_none)?;
-        group.blocks[position] = Some(block);
+        let (position, vacancy) =
+            (0..).zip(&mut group.blocks).find(|(_, block)| block.is_none())?;
+        *vacancy = Some(block);
         group.granted += 1;
         self.granted += 1;
         group.generation += 1;
-        let id = ObjectId::new(number * GROUP_SLOTS + position as u32, group.generation);
+        let id = ObjectId::new(number * GROUP_SLOTS + position, group.generation);
         self.emptied.remove(&number);
         self.reconsider(number);
         Some(id)
@@ -194,9 +200,9 @@ impl Ledger {
         self.granted -= 1;
         if group.granted == 0 {
             group.blocks = Vec::new();
-            self.emptied.insert(number as u32, now);
+            self.emptied.insert(last.slot() / GROUP_SLOTS, now);
         }
-        self.reconsider(number as u32);
+        self.reconsider(last.slot() / GROUP_SLOTS);
         Some(block)
     }
 

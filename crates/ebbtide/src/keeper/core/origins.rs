@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Host, Keeper, Millis};
+use super::host::{Host, Millis};
+use super::memory::Memory;
 use crate::protocol::Inventory;
 use crate::table::ObjectId;
 
@@ -25,27 +26,28 @@ impl Origins {
         let (noted, origin) = self.by_slot.get(&object.slot())?;
         (*noted == object).then(|| origin.to_string())
     }
-}
 
-impl<H: Host> Keeper<'_, H> {
     /// Whether it was noted. An origin is only a hint, so one too many is dropped.
-    pub(super) fn set_origin(&mut self, object: ObjectId, origin: String) -> bool {
-        let mut origins = std::mem::take(&mut self.origins);
+    pub(super) fn set(
+        &mut self,
+        memory: &Memory<'_, impl Host>,
+        object: ObjectId,
+        origin: String,
+    ) -> bool {
         let is_live = |id: ObjectId| {
-            let slot = self.granted_slot(id.slot());
+            let slot = memory.granted_slot(id.slot());
             slot.is_some_and(|slot| slot.state().generation() == id.generation() && slot.is_held())
         };
-        if origins.by_slot.len() >= MAX_ORIGINS && origins.next_prune <= self.now {
-            origins.by_slot.retain(|_, (id, _)| is_live(*id));
-            origins.next_prune = self.now + PRUNE_INTERVAL_MS;
+        if self.by_slot.len() >= MAX_ORIGINS && self.next_prune <= memory.now {
+            self.by_slot.retain(|_, (id, _)| is_live(*id));
+            self.next_prune = memory.now + PRUNE_INTERVAL_MS;
         }
         let has_room =
-            origins.by_slot.len() < MAX_ORIGINS || origins.by_slot.contains_key(&object.slot());
+            self.by_slot.len() < MAX_ORIGINS || self.by_slot.contains_key(&object.slot());
         let is_noted = has_room && origin.len() <= Inventory::MAX_ORIGIN_BYTES && is_live(object);
         if is_noted {
-            origins.by_slot.insert(object.slot(), (object, origin.into()));
+            self.by_slot.insert(object.slot(), (object, origin.into()));
         }
-        self.origins = origins;
         is_noted
     }
 }

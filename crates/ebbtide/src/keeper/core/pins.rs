@@ -7,7 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::{Host, Keeper, Millis};
+use super::host::{Host, Millis};
+use super::memory::Memory;
 use crate::protocol::Pinner;
 use crate::table::{MemberId, ObjectId};
 
@@ -17,84 +18,107 @@ const MAX_PINNERS_PER_BLOCK: usize = 64;
 const RECALL_MS: Millis = 500;
 
 #[derive(Debug, Default)]
-pub(super) struct Pinned {
+struct Pinned {
     by: BTreeSet<Pinner>,
     recalled_at: Option<Millis>,
 }
 
-/// By slot.
-pub(super) type Pins = BTreeMap<u32, Pinned>;
+#[derive(Debug, Default)]
+pub(super) struct Pins {
+    by_slot: BTreeMap<u32, Pinned>,
+}
 
-impl<H: Host> Keeper<'_, H> {
+impl Pins {
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_slot.is_empty()
+    }
+
     /// Returns the whole block of an object that the sender views, unless it cannot be pinned.
-    pub(super) fn pin(&mut self, object: ObjectId, pinner: Pinner) -> Option<Range<u64>> {
+    pub(super) fn pin(
+        &mut self,
+        memory: &Memory<'_, impl Host>,
+        object: ObjectId,
+        pinner: Pinner,
+    ) -> Option<Range<u64>> {
         let index = object.slot();
         // Only a death ends a pin that is never given up, so its member must be able to die.
-        self.table.incarnation(MemberId::new(pinner.member)?)?;
-        let (state, block) = (self.granted_slot(index)?.state(), self.ledger.get(index)?);
-        let is_paged = (block.offset | block.bytes).is_multiple_of(self.space.page_bytes());
+        memory.table.incarnation(MemberId::new(pinner.member)?)?;
+        let (state, block) = (memory.granted_slot(index)?.state(), memory.ledger.get(index)?);
+        let is_paged = (block.offset | block.bytes).is_multiple_of(memory.space.page_bytes());
         let is_in_memory = block.bytes > 0 && !state.is_spilled();
-        let has_room = match self.pins.get(&index) {
+        let has_room = match self.by_slot.get(&index) {
             Some(pinned) => pinned.by.len() < MAX_PINNERS_PER_BLOCK,
-            None => self.pins.len() < MAX_PINNED_BLOCKS,
+            None => self.by_slot.len() < MAX_PINNED_BLOCKS,
         };
         (state.is_sealed(object.generation()) && is_paged && is_in_memory && has_room).then(|| {
-            self.pins.entry(index).or_default().by.insert(pinner);
+            self.by_slot.entry(index).or_default().by.insert(pinner);
             block.range()
         })
     }
 
-    pub(super) fn unpin(&mut self, index: u32, pinner: Pinner) -> bool {
-        let was_pinned = self.pins.get_mut(&index).is_some_and(|pinned| pinned.by.remove(&pinner));
-        self.settle_pin(index);
+    pub(super) fn unpin(
+        &mut self,
+        memory: &mut Memory<'_, impl Host>,
+        index: u32,
+        pinner: Pinner,
+    ) -> bool {
+        let was_pinned =
+            self.by_slot.get_mut(&index).is_some_and(|pinned| pinned.by.remove(&pinner));
+        self.settle(memory, index);
         was_pinned
     }
 
     /// The driver lets go of a process's pages when that process ends.
-    pub(super) fn discard_pins(&mut self, dead: &[MemberId]) {
-        for pinned in self.pins.values_mut() {
+    pub(super) fn discard(&mut self, memory: &mut Memory<'_, impl Host>, dead: &[MemberId]) {
+        for pinned in self.by_slot.values_mut() {
             pinned.by.retain(|pinner| dead.iter().all(|member| member.index() != pinner.member));
         }
-        for index in self.pins.keys().copied().collect::<Vec<_>>() {
-            self.settle_pin(index);
+        for index in self.by_slot.keys().copied().collect::<Vec<_>>() {
+            self.settle(memory, index);
         }
     }
 
     /// Once its last pin has gone, a block is due for whatever it was spared.
-    fn settle_pin(&mut self, index: u32) {
-        if self.pins.get(&index).is_some_and(|pinned| pinned.by.is_empty()) {
-            self.pins.remove(&index);
-            self.granted_slot(index).map(|slot| slot.adopt_if(|_| true));
-            self.ledger.get_mut(index).into_iter().for_each(|block| block.oversized = 0);
-            self.table.mark_dirty(index);
+    fn settle(&mut self, memory: &mut Memory<'_, impl Host>, index: u32) {
+        if self.by_slot.get(&index).is_some_and(|pinned| pinned.by.is_empty()) {
+            self.by_slot.remove(&index);
+            memory.granted_slot(index).map(|slot| slot.adopt_if(|_| true));
+            memory.ledger.get_mut(index).into_iter().for_each(|block| block.oversized = 0);
+            memory.table.mark_dirty(index);
         }
     }
 
-    pub(super) fn is_pinned(&self, index: u32) -> bool {
-        self.pins.contains_key(&index)
+    pub(super) fn contains(&self, index: u32) -> bool {
+        self.by_slot.contains_key(&index)
     }
 
-    pub(super) fn pinned_bytes(&self) -> u64 {
-        self.pins.keys().filter_map(|index| self.ledger.get(*index)).map(|block| block.bytes).sum()
+    pub(super) fn bytes(&self, memory: &Memory<'_, impl Host>) -> u64 {
+        self.by_slot
+            .keys()
+            .filter_map(|index| memory.ledger.get(*index))
+            .map(|block| block.bytes)
+            .sum()
     }
 
-    pub(super) fn recall(&mut self, index: u32) {
-        if let (Some(slot), Some(pinned)) = (self.granted_slot(index), self.pins.get_mut(&index)) {
+    pub(super) fn recall(&mut self, memory: &Memory<'_, impl Host>, index: u32) {
+        if let (Some(slot), Some(pinned)) =
+            (memory.granted_slot(index), self.by_slot.get_mut(&index))
+        {
             slot.adopt_if(|_| true);
-            pinned.recalled_at.get_or_insert(self.now);
+            pinned.recalled_at.get_or_insert(memory.now);
         }
     }
 
-    pub(super) fn recall_idle_pins(&mut self) {
-        let is_idle = |index: &u32| self.granted_slot(*index).is_some_and(|slot| !slot.is_held());
-        for index in self.pins.keys().copied().filter(is_idle).collect::<Vec<_>>() {
-            self.recall(index);
+    pub(super) fn recall_idle(&mut self, memory: &Memory<'_, impl Host>) {
+        let is_idle = |index: &u32| memory.granted_slot(*index).is_some_and(|slot| !slot.is_held());
+        for index in self.by_slot.keys().copied().filter(is_idle).collect::<Vec<_>>() {
+            self.recall(memory, index);
         }
     }
 
     /// Whether memory that has been recalled can be expected soon.
-    pub(super) fn is_recalling(&self) -> bool {
-        let mut recalls = self.pins.values().filter_map(|pinned| pinned.recalled_at);
-        recalls.any(|at| self.now < at + RECALL_MS)
+    pub(super) fn is_recalling(&self, now: Millis) -> bool {
+        let mut recalls = self.by_slot.values().filter_map(|pinned| pinned.recalled_at);
+        recalls.any(|at| now < at + RECALL_MS)
     }
 }

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use ebbtide_memory::Gauge;
 
 use super::endpoint::Endpoint;
-use super::tenant::{Premises, Tenant, Terms};
-use super::{WIND_UP_TIMEOUT, connection_limit};
+use super::event_loop::{WIND_UP_TIMEOUT, connection_limit};
+use super::lease::Terms;
+use super::tenant::{Premises, Tenant};
 use crate::keeper::Config;
 use crate::keeper::core::{Budget, Quota};
 use crate::{Error, Result, Retain, Size};
@@ -20,21 +21,21 @@ const DESCRIPTORS_PER_CONNECTION: u64 = 2;
 
 /// A node's configuration. The sockets differ, and the reserves fit the limit.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Plan {
+pub struct NodeConfig {
     pub limit_bytes: u64,
     pub retain: Retain,
-    pub spill: Option<SpillPlan>,
-    pub tenants: Vec<TenantPlan>,
+    pub spill: Option<SpillConfig>,
+    pub tenants: Vec<TenantConfig>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct SpillPlan {
+pub struct SpillConfig {
     pub directory: PathBuf,
     pub limit_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct TenantPlan {
+pub struct TenantConfig {
     pub name: String,
     pub socket: PathBuf,
     pub quota: Quota,
@@ -42,7 +43,7 @@ pub struct TenantPlan {
     pub users: Vec<u32>,
 }
 
-impl Plan {
+impl NodeConfig {
     /// What tenants share beyond their reserves.
     pub fn pool_bytes(&self) -> u64 {
         let reserves = self.tenants.iter().map(|tenant| tenant.quota.reserve_bytes);
@@ -61,7 +62,7 @@ impl Plan {
     }
 }
 
-impl TenantPlan {
+impl TenantConfig {
     fn members(&self) -> Vec<u32> {
         let owner = rustix::process::geteuid().as_raw();
         if self.users.is_empty() { vec![owner, 0] } else { self.users.clone() }
@@ -76,7 +77,7 @@ impl TenantPlan {
 }
 
 struct Running {
-    plan: TenantPlan,
+    plan: TenantConfig,
     tenant: Tenant,
     endpoint: Endpoint,
 }
@@ -91,7 +92,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn start(plan: &Plan) -> Result<Self> {
+    pub fn start(plan: &NodeConfig) -> Result<Self> {
         let (budget, running) = Default::default();
         let (started, spill_directory) = (Instant::now(), plan.spill_directory());
         let mut node = Self { budget, started, spill_directory, running };
@@ -100,7 +101,7 @@ impl Node {
     }
 
     /// Changes nothing if it fails.
-    pub fn apply(&mut self, plan: &Plan) -> Result<()> {
+    pub fn apply(&mut self, plan: &NodeConfig) -> Result<()> {
         if plan.spill_directory() != self.spill_directory {
             return Err(Error::InvalidInput("changing the spill directory needs a restart".into()));
         }
@@ -133,7 +134,7 @@ impl Node {
         for (name, _, why) in &ended {
             tracing::warn!("the store of tenant {name} has ended: {why}");
         }
-        for Running { plan: TenantPlan { name, quota, users, .. }, tenant, endpoint } in
+        for Running { plan: TenantConfig { name, quota, users, .. }, tenant, endpoint } in
             self.running.values()
         {
             let (quota, retain) = (*quota, plan.retain);
@@ -151,7 +152,7 @@ impl Node {
         Ok(())
     }
 
-    fn prepare(&self, next: &TenantPlan, limit_bytes: u64) -> Result<Prepared> {
+    fn prepare(&self, next: &TenantConfig, limit_bytes: u64) -> Result<Prepared> {
         let tenant = |endpoint: &Endpoint| {
             // Sized for any limit that a reload could reasonably set.
             let most_bytes = limit_bytes.max(Gauge::of_this_process().capacity_bytes());

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use super::{Lifetime, keep};
+use super::event_loop::{Lifetime, keep};
 use crate::error::Context;
 use crate::keeper::Config;
 use crate::protocol::{GREETING, Refusal, Reply, Secret, Shortage, encode};

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use super::endpoint::Endpoint;
-use super::{Lifetime, keep};
+use super::event_loop::{Lifetime, keep};
 use crate::Result;
 use crate::keeper::Config;
 

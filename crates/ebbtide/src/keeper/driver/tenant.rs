@@ -3,58 +3,20 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use super::event_loop::{Lifetime, keep_in};
 use super::host::Files;
-use super::{Lifetime, keep_in};
+use super::lease::{Lease, Terms};
+use crate::Result;
 use crate::error::Context;
 use crate::keeper::Config;
-use crate::keeper::core::{Budget, Quota, Share};
-use crate::sys::Bell;
-use crate::{Result, Retain};
+use crate::keeper::core::Budget;
 
 /// Before a store that has failed is replaced, so that a lasting fault does not make it spin.
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_RESTART_PAUSE: Duration = Duration::from_secs(10);
-
-/// What a reload can change while the store lives on.
-#[derive(Clone)]
-pub(super) struct Terms {
-    pub quota: Quota,
-    pub retain: Retain,
-    pub spill_limit_bytes: Option<u64>,
-    pub users: Vec<u32>,
-    pub max_connections: usize,
-}
-
-/// What the node and a tenant's thread share.
-pub(super) struct Lease {
-    pub name: String,
-    /// Rings for new terms, and when another tenant waits for memory.
-    pub bell: Bell,
-    /// The node's keepers compare times, so they count from the same moment.
-    pub started: Instant,
-    budget: Budget,
-    /// `None` once the lease has ended.
-    terms: Mutex<Option<Terms>>,
-}
-
-impl Lease {
-    pub(super) fn terms(&self) -> Option<Terms> {
-        self.terms.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    pub(super) fn open_share(&self) -> Share {
-        let bell = self.bell.clone();
-        self.budget.open(move || bell.ring())
-    }
-
-    fn set_terms(&self, terms: Option<Terms>) {
-        *self.terms.lock().unwrap_or_else(PoisonError::into_inner) = terms;
-        self.bell.ring();
-    }
-}
 
 /// What a tenant's thread needs besides its lease.
 pub(super) struct Premises {
@@ -77,9 +39,7 @@ impl Tenant {
         started: Instant,
         premises: Premises,
     ) -> Result<Self> {
-        let bell = Bell::new().context("create an eventfd")?;
-        let (name, budget, terms) = (name.into(), budget.clone(), Mutex::new(None));
-        let lease = Arc::new(Lease { name, bell, started, budget, terms });
+        let lease = Arc::new(Lease::new(name, budget, started)?);
         let files = Files::create(&premises.config)?;
         let ((begin, until_begun), (running, ended)) = (mpsc::channel(), mpsc::channel());
         let theirs = lease.clone();

@@ -17,7 +17,7 @@ use crate::protocol::DiskFault;
 use crate::sys::HUGE_PAGE_BYTES;
 use crate::sys::process::ProcessId;
 use crate::table::{GROUP_SLOTS, MemberId, ObjectId, Shared, Table, Word};
-use crate::units::GIB;
+use crate::units::{GIB, to_usize};
 
 /// Stands for bytes that are no object's.
 const GARBAGE: ObjectId = ObjectId(0);
@@ -109,7 +109,7 @@ impl<'t> Kernel<'t> {
             if self.faults.fails(Call::PunchTable) {
                 punch.has_failed = true;
             } else {
-                let words = &self.words[hole.start as usize / 8..hole.end as usize / 8];
+                let words = &self.words[to_usize(hole.start) / 8..to_usize(hole.end) / 8];
                 words.iter().for_each(|word| word.write(0));
             }
         }

@@ -123,10 +123,11 @@ pub(crate) fn endure(setting: Setting, mischief: impl IntoIterator<Item = Mischi
     }
     sim.advance(2_500);
     assert!(matches!(sim.call(Request::Stats), Reply::Stats(_)));
-    for (_, reply) in &sim.keeper.replies {
+    for (_, reply) in &sim.keeper.clients.replies {
         assert!(encode(reply).is_ok(), "{reply:?} is too long to send");
     }
-    let mut answered: Vec<_> = sim.keeper.replies.iter().map(|(client, _)| *client).collect();
+    let mut answered: Vec<_> =
+        sim.keeper.clients.replies.iter().map(|(client, _)| *client).collect();
     answered.sort_unstable();
     assert_eq!(answered, waiting);
 }

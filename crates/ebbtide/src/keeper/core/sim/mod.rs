@@ -20,7 +20,7 @@ use super::{ClientId, Keeper, Millis};
 use crate::keeper::Config;
 use crate::protocol::{Allocation, Grant, Payer, Reply, Request, Room, Shortage, Stats};
 use crate::table::{Hold, MemberId, ObjectId, Slot, Table, Word};
-use crate::units::GIB;
+use crate::units::{GIB, to_usize};
 
 pub(super) const PAGE: u64 = 4096;
 pub(super) const SLOTS: u32 = 512;
@@ -73,15 +73,15 @@ impl<'t> Sim<'t> {
     }
 
     pub(super) fn kernel(&mut self) -> &mut Kernel<'t> {
-        &mut self.keeper.host
+        &mut self.keeper.memory.host
     }
 
     pub(super) fn backed_bytes(&self) -> u64 {
-        self.keeper.host.arena_bytes()
+        self.keeper.memory.host.arena_bytes()
     }
 
     pub(super) fn is_backed(&self, range: &Range<u64>) -> bool {
-        self.keeper.host.backed.gaps(range).next().is_none()
+        self.keeper.memory.host.backed.gaps(range).next().is_none()
     }
 
     pub(super) fn slot(&self, id: ObjectId) -> Slot<'t> {
@@ -107,10 +107,10 @@ impl<'t> Sim<'t> {
 
     /// Finishes the punches and transfers that are under way, but not those that follow from them.
     pub(super) fn finish_work(&mut self) {
-        for _ in 0..self.keeper.host.punches.len() {
+        for _ in 0..self.keeper.memory.host.punches.len() {
             self.finish_punch();
         }
-        for _ in 0..self.keeper.host.transfers.len() {
+        for _ in 0..self.keeper.memory.host.transfers.len() {
             self.finish_transfer(0);
         }
     }
@@ -136,10 +136,13 @@ impl<'t> Sim<'t> {
     /// Whatever the table says, each byte of the arena has exactly one place in the keeper's books.
     pub(super) fn check_books(&self) {
         let keeper = &self.keeper;
-        let punches = keeper.host.punches.iter().flat_map(|punch| &punch.arena);
-        let others = punches.chain(&keeper.to_punch).chain(keeper.margins.values()).cloned();
-        let blocks = keeper.ledger.iter().map(|(_, block)| block.range());
-        let free = keeper.space.free().iter();
+        let punches = keeper.memory.host.punches.iter().flat_map(|punch| &punch.arena);
+        let others = punches
+            .chain(keeper.memory.space.to_punch())
+            .chain(keeper.memory.margins.values())
+            .cloned();
+        let blocks = keeper.memory.ledger.iter().map(|(_, block)| block.range());
+        let free = keeper.memory.space.free().iter();
         let mut ranges: Vec<_> = blocks.chain(others).chain(free).filter(|r| size(r) > 0).collect();
         ranges.sort_unstable_by_key(|range| range.start);
         let end = ranges.iter().fold(0, |at, range| {
@@ -156,8 +159,8 @@ impl<'t> Sim<'t> {
     }
 
     pub(super) fn reply_to(&mut self, client: ClientId) -> Option<Reply> {
-        let position = self.keeper.replies.iter().position(|(to, _)| *to == client)?;
-        Some(self.keeper.replies.remove(position).1)
+        let position = self.keeper.clients.replies.iter().position(|(to, _)| *to == client)?;
+        Some(self.keeper.clients.replies.remove(position).1)
     }
 
     pub(super) fn call(&mut self, request: Request) -> Reply {
@@ -212,7 +215,7 @@ impl<'t> Sim<'t> {
 
     pub(super) fn allocation(&self, member: MemberId, block_bytes: u64, count: u16) -> Allocation {
         let arena_backed_bytes = self.backed_bytes();
-        let free_bytes = self.keeper.host.capacity_bytes.saturating_sub(arena_backed_bytes);
+        let free_bytes = self.keeper.memory.host.capacity_bytes.saturating_sub(arena_backed_bytes);
         let (room, huge_pages) = (Room { arena_backed_bytes, free_bytes }, self.huge_pages);
         let payer = self.payer(member);
         Allocation {
@@ -251,7 +254,7 @@ impl<'t> Sim<'t> {
 
     /// Stops at the first block that the keeper has taken back.
     pub(super) fn claim_all(&mut self, member: MemberId, grant: &Grant, bytes: u64) -> Vec<Block> {
-        let starts = (grant.offset..).step_by(bytes as usize);
+        let starts = (grant.offset..).step_by(to_usize(bytes));
         let blocks = grant.blocks.iter().zip(starts);
         blocks
             .map_while(|(&id, start)| {
@@ -293,17 +296,17 @@ impl<'t> Sim<'t> {
 
     /// Puts `count` objects and drops them all. Returns how much had to be newly backed.
     pub(super) fn burst(&mut self, member: MemberId, bytes: u64, count: u64) -> u64 {
-        let before = self.keeper.cold_granted_bytes;
+        let before = self.keeper.admission.cold_granted_bytes;
         let blocks: Vec<_> = (0..count).map(|_| self.put(member, bytes)).collect();
         blocks.iter().for_each(|block| self.release(member, block));
-        self.keeper.cold_granted_bytes - before
+        self.keeper.admission.cold_granted_bytes - before
     }
 
     /// Asks for a spilled object as a reader with a view does, up to the request that it waits on.
     pub(super) fn start_restore(&mut self, member: MemberId, object: ObjectId) -> Option<ClientId> {
         let client = self.send(Request::Restore { object, into: None });
         let Some((_, Reply::Spilled { bytes, .. })) =
-            self.keeper.replies.iter().find(|(to, _)| *to == client).cloned()
+            self.keeper.clients.replies.iter().find(|(to, _)| *to == client).cloned()
         else {
             return Some(client);
         };

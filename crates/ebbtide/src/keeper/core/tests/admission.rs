@@ -103,7 +103,7 @@ fn the_table_counts_towards_the_limit_even_for_warm_blocks() {
     }
     // As if many members had joined, or a stale id had touched the table.
     let limit_bytes = sim.stats().backed_bytes + PAGE;
-    sim.keeper.limit_bytes = Some(limit_bytes);
+    sim.keeper.tenancy.limit_bytes = Some(limit_bytes);
     sim.kill(member);
     sim.advance(1_000);
     let member = sim.join();
@@ -112,7 +112,7 @@ fn the_table_counts_towards_the_limit_even_for_warm_blocks() {
         sim.back(&grant);
         assert!(sim.stats().backed_bytes <= limit_bytes);
     }
-    assert_eq!(sim.keeper.ledger.iter().count(), SLOTS as usize);
+    assert_eq!(sim.keeper.memory.ledger.iter().count(), SLOTS as usize);
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn a_full_store_still_reuses_its_warm_blocks() {
         blocks.extend(sim.claim_all(member, &grant, PAGE));
         sim.back(&grant);
     }
-    sim.keeper.limit_bytes = Some(sim.stats().backed_bytes);
+    sim.keeper.tenancy.limit_bytes = Some(sim.stats().backed_bytes);
     sim.slot(blocks[0].id).release(member, Hold::View);
     assert_eq!(sim.ask(member, PAGE, 1).unwrap().cold, []);
 }
@@ -245,7 +245,7 @@ fn scopes_count_towards_the_limit_and_warm_memory_makes_way_for_them() {
     let member = sim.join();
     let block = sim.put(member, 512 * KIB);
     let limit_bytes = sim.stats().backed_bytes + 4 * PAGE;
-    sim.keeper.limit_bytes = Some(limit_bytes);
+    sim.keeper.tenancy.limit_bytes = Some(limit_bytes);
     while sim.open_scope(member).is_some() {
         assert!(sim.stats().backed_bytes <= limit_bytes);
     }

@@ -67,7 +67,7 @@ fn request() -> impl Strategy<Value = Request> {
         1 => name().prop_map(|name| Delete { name }),
         1 => name().prop_map(|after| List { after }),
         1 => (number(), any::<u16>())
-            .prop_map(|(slot, largest)| Inventory { from_slot: slot as u32, largest }),
+            .prop_map(|(slot, largest)| Inventory { from_slot: u32::try_from(slot % (1 << 32)).unwrap(), largest }),
         2 => select(vec![Stats, Holders, Probe, Trim, Hello { challenge: [0; 16] }, Join { proof: None }]),
     ]
 }
@@ -84,7 +84,7 @@ fn mischief() -> impl Strategy<Value = Mischief> {
     let state = (0..8usize).prop_map(|slot| Position::InSlots(8 * slot));
     prop_oneof![
         8 => request().prop_map(Send),
-        4 => (prop_oneof![1..2000u64, (1..128u64).prop_map(|n| n * 64)], any::<bool>()).prop_map(|(n, is_kept)| Put { lines: n as u16, is_kept }),
+        4 => (prop_oneof![1..2000u16, (1..128u16).prop_map(|n| n * 64)], any::<bool>()).prop_map(|(lines, is_kept)| Put { lines, is_kept }),
         3 => (position(), number()).prop_map(|(position, value)| Write { position, value }),
         1 => (position(), 0..64u8).prop_map(|(position, bit)| Flip { position, bit }),
         2 => (state, 38..47u8).prop_map(|(position, bit)| Flip { position, bit }),

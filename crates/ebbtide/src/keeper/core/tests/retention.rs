@@ -72,7 +72,7 @@ fn demand_that_builds_and_ebbs_slowly_is_warm_from_its_third_round() {
         let (mut sim, member) = store(Retain::Adaptive);
         sim.huge_pages = huge_pages;
         let cold = [(); 20].map(|()| {
-            let before = sim.keeper.cold_granted_bytes;
+            let before = sim.keeper.admission.cold_granted_bytes;
             let blocks: Vec<_> =
                 (0..64).map(|_| (sim.put(member, MIB), sim.advance(50)).0).collect();
             for block in &blocks {
@@ -80,7 +80,7 @@ fn demand_that_builds_and_ebbs_slowly_is_warm_from_its_third_round() {
                 sim.advance(50);
             }
             sim.advance(20_000);
-            sim.keeper.cold_granted_bytes - before
+            sim.keeper.admission.cold_granted_bytes - before
         });
         assert_eq!(cold[2..], [0; 18]);
     }

@@ -28,7 +28,7 @@ fn view(sim: &mut Sim<'_>, member: MemberId, id: ObjectId) -> Reply {
 
 fn read(sim: &mut Sim<'_>, member: MemberId, id: ObjectId) {
     assert_eq!(view(sim, member, id), Reply::Done(true));
-    assert_eq!(sim.keeper.host.contents.get(&sim.slot(id).offset()), Some(&id));
+    assert_eq!(sim.keeper.memory.host.contents.get(&sim.slot(id).offset()), Some(&id));
     sim.slot(id).release(member, Hold::View);
 }
 
@@ -68,7 +68,7 @@ fn an_object_that_was_changed_in_place_is_written_again() {
     sim.kernel().contents.insert(offset..offset + MIB, changed);
     (0..32).for_each(|_| _ = sim.put(member, MIB));
     assert_eq!(view(&mut sim, member, id), Reply::Done(true));
-    assert_eq!(sim.keeper.host.contents.get(&sim.slot(id).offset()), Some(&changed));
+    assert_eq!(sim.keeper.memory.host.contents.get(&sim.slot(id).offset()), Some(&changed));
 }
 
 #[test]

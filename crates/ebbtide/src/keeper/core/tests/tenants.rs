@@ -121,7 +121,7 @@ impl Tenant {
     }
 
     fn kernel_bytes(&self) -> u64 {
-        self.sim.backed_bytes() + self.sim.keeper.host.table_backed_bytes()
+        self.sim.backed_bytes() + self.sim.keeper.memory.host.table_backed_bytes()
     }
 }
 
@@ -220,7 +220,7 @@ fn lowered_terms_take_warm_memory_and_leave_live() {
     node.tenants[0].sim.keeper.set_terms(quota(0, 8), Retain::Forever);
     node.advance(1_000);
     assert_eq!(node.tenants[0].sim.backed_bytes(), 16 * MIB);
-    assert!(node.put(0, PAGE).is_err() && node.tenants[0].sim.keeper.trespass.is_none());
+    assert!(node.put(0, PAGE).is_err() && node.tenants[0].sim.keeper.trespass_bytes.is_none());
     node.tenants[0].release(12);
     node.budget.set_pool(5 * MIB);
     node.advance(1_000);
@@ -236,7 +236,7 @@ fn a_page_that_was_not_granted_is_a_trespass() {
         sim.call(Request::Trim);
         sim.kernel().backed.insert(offset..offset + PAGE);
         sim.advance(1_000);
-        assert!(sim.keeper.trespass.take().unwrap().contains("4 KiB"));
+        assert!(sim.keeper.trespass_bytes.take() == Some(PAGE));
         sim.keeper.wind_up();
         while sim.finish_punch() {}
         assert_eq!(sim.backed_bytes(), 0);
@@ -253,10 +253,10 @@ fn pages_that_the_kernel_is_slow_to_let_go_of_are_no_trespass_until_far_over_the
     sim.kernel().pinned.insert(0..2 * MIB);
     sim.call(Request::Trim);
     sim.advance(60_000);
-    assert!(sim.keeper.trespass.is_none() && sim.backed_bytes() == 2 * MIB);
+    assert!(sim.keeper.trespass_bytes.is_none() && sim.backed_bytes() == 2 * MIB);
     sim.kernel().hidden_bytes = 64 * MIB;
     sim.advance(2_000);
-    assert!(sim.keeper.trespass.is_some());
+    assert!(sim.keeper.trespass_bytes.is_some());
 }
 
 #[test]

@@ -87,10 +87,10 @@ impl Run<'_> {
 
     /// Returns whether there was a reply to act on.
     pub(super) fn take_reply(&mut self) -> bool {
-        if self.sim.keeper.replies.is_empty() {
+        if self.sim.keeper.clients.replies.is_empty() {
             return false;
         }
-        let (client, reply) = self.sim.keeper.replies.remove(0);
+        let (client, reply) = self.sim.keeper.clients.replies.remove(0);
         let position = self.open.iter().position(|open| open.client == client);
         let Open { member, question, .. } = self.open.remove(position.expect("a second reply"));
         if member == NOBODY {
@@ -130,7 +130,7 @@ impl Run<'_> {
                 Question::Restore { .. } | Question::Peek(_),
                 Reply::Refused(Refusal::Unreadable(_)),
             ) => {
-                let faults = &self.sim.keeper.host.faults;
+                let faults = &self.sim.keeper.memory.host.faults;
                 assert!(faults.failures(Call::Read) + faults.failures(Call::Integrity) > 0);
             }
             (Question::Trim, Reply::Done(true)) => {}

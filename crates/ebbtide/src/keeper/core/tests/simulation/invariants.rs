@@ -23,18 +23,18 @@ impl Run<'_> {
     pub(super) fn activity(&self) -> [u64; 6] {
         let keeper = &self.sim.keeper;
         [
-            keeper.punches_started,
-            keeper.punches_running,
-            keeper.host.transfers.len() as u64,
-            keeper.host.written_bytes,
-            keeper.replies.len() as u64,
-            keeper.space.free().bytes(),
+            keeper.memory.punches_started,
+            keeper.memory.punches_running,
+            keeper.memory.host.transfers.len() as u64,
+            keeper.memory.host.written_bytes,
+            keeper.clients.replies.len() as u64,
+            keeper.memory.space.free().bytes(),
         ]
     }
 
     /// The kernel's figure, but for the pages that it has refused to free.
     pub(super) fn charged_bytes(&self) -> u64 {
-        let kernel = &self.sim.keeper.host;
+        let kernel = &self.sim.keeper.memory.host;
         kernel.arena_bytes() + kernel.table_bytes() - total_bytes(&kernel.stuck)
     }
 
@@ -47,28 +47,35 @@ impl Run<'_> {
                 break;
             }
         }
-        let (keeper, kernel) = (&self.sim.keeper, &self.sim.keeper.host);
+        let (keeper, kernel) = (&self.sim.keeper, &self.sim.keeper.memory.host);
         for pin in &self.model.pins {
-            assert_eq!(keeper.ledger.get(pin.slot).map(|b| b.range()), Some(pin.block.clone()));
+            assert_eq!(
+                keeper.memory.ledger.get(pin.slot).map(|b| b.range()),
+                Some(pin.block.clone())
+            );
             self.check_stays_backed(&pin.block);
         }
         self.sim.check_books();
-        assert!(keeper.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit), "overdrawn");
+        assert!(
+            keeper.tenancy.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit),
+            "overdrawn"
+        );
         assert!(self.charged_bytes() - kernel.table_bytes() <= kernel.capacity_bytes);
-        assert_eq!(keeper.trespass, None);
+        assert_eq!(keeper.trespass_bytes, None);
     }
 
     /// P1 and P2: a live object's bytes are in backed memory, or else on disk and not in view.
     fn check_object(&mut self, id: ObjectId) {
         let (sim, object) = (&self.sim, self.model.object(id));
-        let (slot, kernel) = (sim.slot(id), &sim.keeper.host);
+        let (slot, kernel) = (sim.slot(id), &sim.keeper.memory.host);
         assert!(slot.is_held() && slot.state().generation() == id.generation(), "{object:?}");
         let is_viewed = object.holds.iter().any(|(_, hold)| *hold == Hold::View);
-        let (is_spilled, record) = (slot.state().is_spilled(), sim.keeper.spill_record(id.slot()));
+        let (is_spilled, record) =
+            (slot.state().is_spilled(), sim.keeper.objects.spills.record(id.slot()));
         object.is_read &= is_viewed;
         assert!(!(is_spilled && object.is_read), "{object:?} was spilled under its reader");
         if record.is_some() && !object.is_read {
-            object.block = sim.keeper.ledger.get(id.slot()).unwrap().range();
+            object.block = sim.keeper.memory.ledger.get(id.slot()).unwrap().range();
         }
         object.is_read |= is_viewed && !is_spilled;
         if let Some(record) = record.filter(|record| record.checksum.is_some()) {
@@ -89,7 +96,7 @@ impl Run<'_> {
     }
 
     fn check_stays_backed(&self, range: &Range<u64>) {
-        let mut holes = self.sim.keeper.host.punches.iter().flat_map(|punch| &punch.arena);
+        let mut holes = self.sim.keeper.memory.host.punches.iter().flat_map(|punch| &punch.arena);
         assert!(holes.all(|hole| overlap(hole, range).is_empty()), "{range:?} is being punched");
         assert!(self.sim.is_backed(range), "{range:?} is cold");
     }
@@ -97,7 +104,7 @@ impl Run<'_> {
     /// P4: a death is noticed within a second of the kernel's telling it, and nobody waits for ever.
     pub(super) fn check_deadlines(&mut self) {
         let (sim, model) = (&self.sim, &mut self.model);
-        let failed_looks = sim.keeper.host.faults.failures(Call::Presence);
+        let failed_looks = sim.keeper.memory.host.faults.failures(Call::Presence);
         if std::mem::replace(&mut model.failed_looks, failed_looks) != failed_looks {
             model.deaths.iter_mut().for_each(|death| death.at = sim.now);
         }
@@ -117,7 +124,8 @@ impl Run<'_> {
     fn kept(&self) -> BTreeSet<ObjectId> {
         let keeper = &self.sim.keeper;
         let lingers = |id: &ObjectId| {
-            (keeper.is_pinned(id.slot()) || keeper.is_in_transfer(id.slot()))
+            (keeper.objects.pins.contains(id.slot())
+                || keeper.objects.spills.is_in_transfer(id.slot()))
                 && self.sim.slot(*id).state().generation() == id.generation()
         };
         let lingering = self.model.objects.iter().filter(|(id, _)| lingers(id));
@@ -131,7 +139,7 @@ impl Run<'_> {
         assert_eq!(stats.live_bytes + stats.spilled_bytes, lens.iter().sum::<u64>());
         assert_eq!(stats.objects, lens.iter().filter(|len| **len > 0).count() as u64);
         assert_eq!(stats.names, model.names.len() as u64);
-        assert_eq!(stats.members, self.sim.keeper.host.present.len() as u64);
+        assert_eq!(stats.members, self.sim.keeper.memory.host.present.len() as u64);
         let pinned = model.pins.iter().map(|pin| pin.block.clone()).collect();
         assert_eq!(stats.pinned_bytes, total_bytes(&pinned));
     }
@@ -144,7 +152,7 @@ impl Run<'_> {
         self.check();
         let stats = self.true_stats();
         let parts = stats.live_bytes + stats.slack_bytes + stats.warm_bytes;
-        let stuck_bytes = total_bytes(&self.sim.keeper.host.stuck);
+        let stuck_bytes = total_bytes(&self.sim.keeper.memory.host.stuck);
         assert_eq!(stats.returning_bytes, stuck_bytes, "{stats:?}");
         assert_eq!(stats.backed_bytes, parts + stats.bookkeeping_bytes + stuck_bytes, "{stats:?}");
     }
@@ -162,16 +170,17 @@ impl Run<'_> {
 
     /// What neither a limit nor another tenant can deny the store.
     pub(super) fn assured_bytes(&self) -> u64 {
-        let (keeper, kernel) = (&self.sim.keeper, &self.sim.keeper.host);
-        let reserve_bytes = keeper.tenancy.as_ref().map(|tenancy| tenancy.reserve_bytes);
-        let limits = [reserve_bytes, keeper.limit_bytes, Some(kernel.capacity_bytes)];
+        let (keeper, kernel) = (&self.sim.keeper, &self.sim.keeper.memory.host);
+        let reserve_bytes = keeper.tenancy.share.as_ref().map(|_| keeper.tenancy.reserve_bytes);
+        let limits = [reserve_bytes, keeper.tenancy.limit_bytes, Some(kernel.capacity_bytes)];
         let taken_bytes = total_bytes(&self.needed_pages()) + total_bytes(&kernel.stuck);
         limits.into_iter().flatten().min().unwrap().saturating_sub(taken_bytes)
     }
 
     /// P3: something that the store has yet to give back.
     pub(super) fn surplus(&self) -> Option<String> {
-        let (kernel, mut extra) = (&self.sim.keeper.host, self.sim.keeper.host.backed.clone());
+        let (kernel, mut extra) =
+            (&self.sim.keeper.memory.host, self.sim.keeper.memory.host.backed.clone());
         self.needed_pages().into_iter().for_each(|pages| extra.remove(pages));
         // The keeper does not go after a little that a punch has silently left.
         let is_tolerated = kernel.faults.failures(Call::Split) > 0 && total_bytes(&extra) <= MIB;

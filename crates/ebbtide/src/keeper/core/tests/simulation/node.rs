@@ -177,7 +177,7 @@ impl<'t> Node<'t> {
         self.without_faults(|node| {
             let run = &node.runs[store];
             let bytes = run.assured_bytes().min(4 * MIB).saturating_sub(128 * KIB) / PAGE * PAGE;
-            let member = run.sim.keeper.host.present.first().copied();
+            let member = run.sim.keeper.memory.host.present.first().copied();
             let Some(member) = member.filter(|_| bytes > 0) else { return };
             let mut shortage = || {
                 node.runs[store].last_shortage = None;

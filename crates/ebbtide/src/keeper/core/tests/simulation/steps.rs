@@ -16,6 +16,7 @@ use crate::keeper::core::{ClientId, Millis};
 use crate::protocol::{Payer, Pinner, Refusal, Reply, Request, Shortage};
 use crate::sys::process::ProcessId;
 use crate::table::{Hold, MemberId, ObjectId};
+use crate::units::to_usize;
 
 /// In the model, what stands for a process that is dead, or that is no member.
 pub(super) const NOBODY: MemberId = MemberId::KEEPER;
@@ -59,7 +60,7 @@ impl<'t> Run<'t> {
     }
 
     pub(super) fn any_member(&mut self, index: Index) -> MemberId {
-        let member = pick(index, self.sim.keeper.host.present.iter().copied());
+        let member = pick(index, self.sim.keeper.memory.host.present.iter().copied());
         member.unwrap_or_else(|| self.sim.join())
     }
 
@@ -113,7 +114,7 @@ impl<'t> Run<'t> {
             }
             Step::Peek => {
                 let object = self.view_spilled(member, a)?;
-                let at = b.index(self.model.object(object).len as usize) as u64;
+                let at = b.index(to_usize(self.model.object(object).len)) as u64;
                 self.start(member, Request::ReadSpilled { object, at }, Question::Peek(object));
             }
             Step::StopViewing => self.stop_viewing(b),
@@ -125,7 +126,7 @@ impl<'t> Run<'t> {
             Step::Stats => self.check_stats(),
             Step::FinishPunch => _ = self.sim.finish_punch(),
             Step::FinishTransfer => {
-                self.sim.finish_transfer(pick(a, 0..self.sim.keeper.host.transfers.len())?);
+                self.sim.finish_transfer(pick(a, 0..self.sim.keeper.memory.host.transfers.len())?);
             }
             other => unreachable!("{other:?} is the node's to take"),
         }
@@ -156,7 +157,7 @@ impl<'t> Run<'t> {
 
     fn seal_part(&mut self, id: ObjectId, len: Index) {
         let bytes = size(&self.model.object(id).block);
-        self.seal(id, bytes - len.index(bytes as usize / 2) as u64);
+        self.seal(id, bytes - len.index(to_usize(bytes) / 2) as u64);
     }
 
     /// The producer keeps its view, as it does while an array still refers to the draft.
@@ -330,7 +331,14 @@ impl<'t> Run<'t> {
 
     /// Ends every process, and deletes every name.
     pub(super) fn abandon(&mut self) {
-        self.sim.keeper.host.present.clone().into_iter().for_each(|member| self.kill(member));
+        self.sim
+            .keeper
+            .memory
+            .host
+            .present
+            .clone()
+            .into_iter()
+            .for_each(|member| self.kill(member));
         self.end_job();
         for name in std::mem::take(&mut self.model.names).into_keys() {
             assert_eq!(self.sim.call(Request::Delete { name }), Reply::Done(true));

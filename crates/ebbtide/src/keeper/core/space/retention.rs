@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::Millis;
+use super::super::host::Millis;
 use crate::Retain;
 use crate::units::millis;
 

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::Millis;
-use super::runs::{overlap, size};
+use super::super::host::Millis;
+use super::super::runs::{overlap, size};
 
 #[derive(Debug, Default)]
 pub(super) struct Ages {

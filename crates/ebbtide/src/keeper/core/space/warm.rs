@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::runs::{Runs, size};
+use super::super::runs::{Runs, size};
 use crate::protocol::Payer;
 
 #[derive(Debug, Default)]

@@ -2,13 +2,18 @@
 //!
 //! Every byte is granted, warm, cold, or on its way to being punched. Cold memory is whole pages.
 
+mod ages;
+mod retention;
+mod warm;
+
 use std::ops::Range;
 
-use super::Millis;
-use super::ages::Ages;
-use super::retention::Retention;
-use super::runs::{Runs, inner, outer, overlap, size};
-use super::warm::Warm;
+use ages::Ages;
+use retention::Retention;
+use warm::Warm;
+
+use super::host::Millis;
+use super::runs::{Runs, inner, merged, outer, overlap, size};
 use crate::Retain;
 use crate::protocol::Payer;
 
@@ -30,7 +35,11 @@ pub(super) struct Space {
     /// Cold pages that are being punched again. They are not free meanwhile, but cost nothing.
     repeated: Runs,
     retention: Retention,
+    /// Set aside, and not yet handed to the host.
+    to_punch: Vec<Range<u64>>,
     returning_bytes: u64,
+    /// Nothing beyond this offset has ever been taken.
+    reach: u64,
     /// Where nothing can be punched, what has been warm stays warm.
     keeps_all: bool,
 }
@@ -50,7 +59,9 @@ impl Space {
             doubtful: Runs::default(),
             repeated: Runs::default(),
             retention: Retention::new(retain),
+            to_punch: Vec::new(),
             returning_bytes: 0,
+            reach: 0,
             keeps_all: false,
         }
     }
@@ -149,6 +160,7 @@ impl Space {
     /// Takes a free `range` that splits no cold page, and returns the pages to back, in order.
     pub(super) fn take(&mut self, now: Millis, range: &Range<u64>) -> Vec<Range<u64>> {
         let mut cold = self.cold_pages(range);
+        self.reach = self.reach.max(range.end.next_multiple_of(self.page_bytes));
         self.free.remove(range);
         self.cold.remove(range);
         self.warm.remove(range);
@@ -168,12 +180,7 @@ impl Space {
     }
 
     /// Frees a `range` that its writer may or may not have backed.
-    pub(super) fn abandon(
-        &mut self,
-        range: Range<u64>,
-        payer: Payer,
-        punches: &mut Vec<Range<u64>>,
-    ) {
+    pub(super) fn abandon(&mut self, range: Range<u64>, payer: Payer) {
         if range.is_empty() {
             return;
         }
@@ -185,12 +192,12 @@ impl Space {
         self.warm.insert(range.clone(), payer);
         match self.keeps_all {
             true => self.ages.insert(range, 0),
-            false => _ = self.discard(&range, punches),
+            false => _ = self.discard(&range),
         }
     }
 
     /// Sets aside, for punching, the warm memory whose time is up.
-    pub(super) fn expire(&mut self, now: Millis, punches: &mut Vec<Range<u64>>) {
+    pub(super) fn expire(&mut self, now: Millis) {
         let Some(cutoff) = now.checked_sub(self.retention.base_ms()).filter(|_| !self.keeps_all)
         else {
             return;
@@ -205,19 +212,19 @@ impl Space {
                 break;
             }
             overdue_bytes -= bytes;
-            let punched_bytes = self.discard(&(piece.end - bytes..piece.end), punches);
+            let punched_bytes = self.discard(&(piece.end - bytes..piece.end));
             self.retention.note_expired(punched_bytes, used_at);
         }
     }
 
     /// Sets aside at least `bytes` of warm memory if there is that much, oldest first.
-    pub(super) fn evict(&mut self, mut bytes: u64, punches: &mut Vec<Range<u64>>) {
+    pub(super) fn evict(&mut self, mut bytes: u64) {
         while bytes > 0
             && !self.keeps_all
             && let Some((piece, _)) = self.ages.oldest()
         {
             let part = piece.end - bytes.min(size(&piece))..piece.end;
-            bytes = bytes.saturating_sub(self.discard(&part, punches));
+            bytes = bytes.saturating_sub(self.discard(&part));
         }
     }
 
@@ -230,7 +237,7 @@ impl Space {
     }
 
     /// Sets aside every wholly warm page that the warm `range` touches, and returns their size.
-    fn discard(&mut self, range: &Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
+    fn discard(&mut self, range: &Range<u64>) -> u64 {
         self.ages.remove(range);
         let Some(run) = self.warm.all().containing(range.start) else { return 0 };
         let pages = overlap(&outer(range, self.page_bytes), &inner(&run, self.page_bytes));
@@ -239,28 +246,41 @@ impl Space {
         }
         self.ages.remove(&pages);
         self.warm.remove(&pages);
-        self.fence(pages, punches)
+        self.fence(pages)
     }
 
     /// Sets aside the cold memory below `end`, to punch again what the kernel did not let go of.
-    pub(super) fn fence_cold(&mut self, end: u64, punches: &mut Vec<Range<u64>>) {
+    pub(super) fn fence_cold(&mut self, end: u64) {
         if self.keeps_all {
             return;
         }
         for pages in self.cold.parts(&(0..end)).collect::<Vec<_>>() {
             self.cold.remove(&pages);
             self.repeated.insert(pages.clone());
-            self.fence(pages, punches);
+            self.fence(pages);
         }
     }
 
-    fn fence(&mut self, pages: Range<u64>, punches: &mut Vec<Range<u64>>) -> u64 {
+    fn fence(&mut self, pages: Range<u64>) -> u64 {
         let bytes = size(&pages);
         self.free.remove(&pages);
         self.doubtful.remove(&pages);
         self.returning_bytes += bytes;
-        punches.push(pages);
+        self.to_punch.push(pages);
         bytes
+    }
+
+    pub(super) fn reach(&self) -> u64 {
+        self.reach
+    }
+
+    pub(super) fn to_punch(&self) -> &[Range<u64>] {
+        &self.to_punch
+    }
+
+    /// With neighbours merged: one large hole is far cheaper, and splits no huge page.
+    pub(super) fn take_punches(&mut self) -> Vec<Range<u64>> {
+        merged(std::mem::take(&mut self.to_punch))
     }
 
     pub(super) fn punched(&mut self, pages: Range<u64>) {

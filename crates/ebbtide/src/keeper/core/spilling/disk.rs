@@ -1,11 +1,11 @@
-//! The spill file's extent map, and the work that the host does on that file.
+//! The spill file's extent map.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::Millis;
-use super::runs::{merged, size};
-use super::space::Space;
+use super::super::host::{Millis, Transfer};
+use super::super::runs::size;
+use super::super::space::Space;
 use crate::Retain;
 use crate::protocol::{DiskFault, Payer};
 
@@ -14,45 +14,12 @@ const KEEP_FREED: Retain = Retain::For(Duration::from_secs(1));
 const RETRY_MS: Millis = 500;
 const LONGEST_RETRY_MS: Millis = 30_000;
 
-/// The host hands each back to [`super::Keeper::transferred`], in any order.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Transfer {
-    /// Writes nothing if the memory still has the `known` checksum of what the file has there.
-    Write {
-        slot: u32,
-        memory: Range<u64>,
-        file_offset: u64,
-        known: Option<u64>,
-    },
-    Read {
-        slot: u32,
-        memory: Range<u64>,
-        file_offset: u64,
-    },
-    Peek {
-        serial: u64,
-        file: Range<u64>,
-    },
-    Punch(Vec<Range<u64>>),
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Transferred {
-    /// Of what was written or read.
-    pub checksum: u64,
-    /// What was peeked at.
-    pub bytes: Vec<u8>,
-}
-
 #[derive(Debug)]
 pub(super) struct Disk {
     space: Space,
     pub limit_bytes: u64,
-    to_punch: Vec<Range<u64>>,
     /// The last write's failure, and when to try again.
     failure: Option<(DiskFault, Millis)>,
-    /// Nothing beyond this offset has ever been written.
-    reach: u64,
     punches_running: u64,
     /// When to punch all that is free again, since a punch has failed.
     next_punch: Option<Millis>,
@@ -65,9 +32,7 @@ impl Disk {
         Self {
             space,
             limit_bytes: u64::MAX,
-            to_punch: Vec::new(),
             failure: None,
-            reach: 0,
             punches_running: 0,
             next_punch: None,
             punch_pause_ms: 0,
@@ -93,7 +58,6 @@ impl Disk {
             return Err(if self.is_punching() { DiskFault::Busy } else { full });
         };
         self.space.take(now, &extent);
-        self.reach = self.reach.max(extent.end);
         Ok(extent)
     }
 
@@ -110,22 +74,22 @@ impl Disk {
     }
 
     pub(super) fn expire(&mut self, now: Millis) {
-        self.space.expire(now, &mut self.to_punch);
+        self.space.expire(now);
         if self.next_punch.take_if(|due| *due <= now).is_some() {
-            self.space.fence_cold(self.reach, &mut self.to_punch);
+            self.space.fence_cold(self.space.reach());
         }
     }
 
     pub(super) fn trim(&mut self) {
-        self.space.evict(u64::MAX, &mut self.to_punch);
+        self.space.evict(u64::MAX);
     }
 
     pub(super) fn is_punching(&self) -> bool {
-        self.punches_running > 0 || !self.to_punch.is_empty()
+        self.punches_running > 0 || !self.space.to_punch().is_empty()
     }
 
     pub(super) fn start_punch(&mut self) -> Option<Transfer> {
-        let holes = merged(std::mem::take(&mut self.to_punch));
+        let holes = self.space.take_punches();
         self.punches_running += u64::from(!holes.is_empty());
         (!holes.is_empty()).then_some(Transfer::Punch(holes))
     }
