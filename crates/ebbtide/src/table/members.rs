@@ -4,30 +4,14 @@
 //! last reached for, its pid, and a label for error messages.
 
 use super::{
-    MAX_MEMBERS, MEMBER_REACH_WORD, MEMBERS_START, RECORD_WORDS, Shared, Slot, Table, Word,
+    MAX_MEMBERS, MEMBER_REACH_WORD, MEMBERS_START, MemberId, RECORD_WORDS, Shared, Slot, Table,
+    Word,
 };
 
 const STATE: usize = 0;
 const REACHING_FOR: usize = 1;
 const PID: usize = 2;
 const LABEL: usize = 3;
-
-/// Always below `MAX_MEMBERS`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct MemberId(pub(super) u16);
-
-impl MemberId {
-    /// Holds objects on behalf of names, containers and tickets.
-    pub(crate) const KEEPER: Self = Self(0);
-
-    pub(crate) fn new(index: u16) -> Option<Self> {
-        (1..MAX_MEMBERS).contains(&index.into()).then_some(Self(index))
-    }
-
-    pub(crate) fn index(self) -> u16 {
-        self.0
-    }
-}
 
 impl<'a> Table<'a> {
     #[inline]

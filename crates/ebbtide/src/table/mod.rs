@@ -8,6 +8,7 @@
 mod backing;
 mod claims;
 mod holds;
+mod member_id;
 mod members;
 #[cfg(all(test, loom))]
 mod model;
@@ -20,7 +21,7 @@ mod word;
 use std::ops::Range;
 
 pub(crate) use holds::Hold;
-pub(crate) use members::MemberId;
+pub(crate) use member_id::MemberId;
 pub(crate) use queue::{Damaged, QUEUE_WORDS, SharedQueue};
 pub use slot::ObjectId;
 pub(crate) use slot::{MAX_GENERATION, Phase, Slot, State};
@@ -88,19 +89,6 @@ impl<'a> Table<'a> {
 
     pub(crate) fn slot_count(self) -> u32 {
         self.slots
-    }
-
-    /// `None` for an index that came from outside and is out of range, or that cannot be mapped.
-    #[inline]
-    pub(crate) fn slot(mut self, index: u32) -> Option<Slot<'a>> {
-        if index >= self.slots {
-            return None;
-        }
-        let segment_end = segment_start(index) + self.plane_words() * WORDS_PER_SLOT;
-        if segment_end > self.words.len() {
-            self.words = self.rest?.map_at_least(segment_end)?;
-        }
-        Some(Slot::new(self, index, self.words.get(record_start(index)..)?.first_chunk()?))
     }
 
     #[inline]

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberId, RECORD_WORDS, Shared, Table, Word};
+use super::{
+    MemberId, RECORD_WORDS, Shared, Table, WORDS_PER_SLOT, Word, record_start, segment_start,
+};
 
 const GENERATION_BITS: u32 = 40;
 pub(crate) const MAX_GENERATION: u64 = (1 << GENERATION_BITS) - 1;
@@ -124,6 +126,21 @@ macro_rules! fields {
     ($($(#[$doc:meta])* $position:literal $name:ident,)*) => {
         $($(#[$doc])* #[inline] pub(super) fn $name(self) -> &'a Word { &self.record[$position] })*
     };
+}
+
+impl<'a> Table<'a> {
+    /// `None` for an index that came from outside and is out of range, or that cannot be mapped.
+    #[inline]
+    pub(crate) fn slot(mut self, index: u32) -> Option<Slot<'a>> {
+        if index >= self.slots {
+            return None;
+        }
+        let segment_end = segment_start(index) + self.plane_words() * WORDS_PER_SLOT;
+        if segment_end > self.words.len() {
+            self.words = self.rest?.map_at_least(segment_end)?;
+        }
+        Some(Slot::new(self, index, self.words.get(record_start(index)..)?.first_chunk()?))
+    }
 }
 
 impl<'a> Slot<'a> {
