@@ -174,12 +174,12 @@ install: .venv/installed-release
 	$(INSTALL) --target .venv/vineyard vineyard==0.24.2 setuptools==69.5.1
 	touch $@
 
-# An API server, etcd and Helm for tests/k8s, which skips what needs them if they are not there.
+# An API server, etcd, Helm and Prometheus. The tests skip what needs them if they are not there.
 kubernetes: .venv/kubernetes/bin/helm
 
 .venv/kubernetes/bin/helm: | .venv/tools
 	micromamba create --quiet --yes --prefix $(abspath .venv/kubernetes) \
-		--override-channels --channel conda-forge kubernetes-server=1.34 etcd kubernetes-helm=4
+		--override-channels --channel conda-forge kubernetes-server=1.34 etcd kubernetes-helm=4 prometheus
 
 clean:
 	rm -rf .venv dist target

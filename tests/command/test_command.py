@@ -147,3 +147,11 @@ def test_a_reader_that_leaves_is_no_failure_but_a_full_disk_is(served):
 
 def test_the_version_is_the_packages():
     assert run([EBBTIDE, "--version"]).stdout == f"ebbtide {ebbtide.__version__}\n"
+
+
+def test_bash_completes_a_verb():
+    complete = """
+        source <("$0" completions bash)
+        COMP_WORDS=(ebbtide exp) COMP_CWORD=1; _ebbtide ebbtide exp ebbtide; echo "${COMPREPLY[@]}"
+    """
+    assert run(["bash", "-c", complete, EBBTIDE]).stdout == "explain\n"

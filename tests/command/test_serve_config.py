@@ -118,6 +118,31 @@ def test_a_file_cannot_be_combined_with_flags_or_be_missing(tmp_path):
         assert run([EBBTIDE, "serve", *words], check=False, timeout=PATIENCE).returncode == 2
 
 
+def test_settings_that_would_disappoint_get_a_warning(tmp_path):
+    text = (
+        'limit = "100TiB"\nspill.dir = "/dev/shm/not/yet"\ntenants.a = {socket="a", reserve="25%"}'
+    )
+    above, in_memory, share = check(tmp_path / "node.toml", text).stderr.splitlines()
+    assert "above this machine's memory" in above and "is on a tmpfs" in in_memory
+    assert "reserve of tenant a" in share and "not of the store's `limit`" in share
+    assert not check(tmp_path / "node.toml", GOOD).stderr
+    with started([EBBTIDE, "serve", "--socket", tmp_path / "s", "--limit", "100TiB"]) as server:
+        assert "serving at" in server.stderr.readline()
+        assert "above this machine's memory" in server.stderr.readline()
+
+
+def test_run_fails_on_a_tenant_that_refuses_it_and_not_on_one_that_is_absent(node):
+    def run_on(tenant):
+        environment = {"EBBTIDE_SOCKET": str(node.socket(tenant))}
+        return run([EBBTIDE, "run", "--", "echo", "ran"], env=environment, check=False)
+
+    node.write("64MiB", a={})
+    with node.running():
+        refused, absent = run_on("a"), run_on("b")
+    assert (refused.returncode, refused.stdout) == (1, "") and "uids" in refused.stderr
+    assert (absent.returncode, absent.stdout) == (0, "ran\n")
+
+
 def test_the_documented_file_is_valid(tmp_path):
     example = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "tenants.md").read_text(), re.S)
     assert check(tmp_path / "node.toml", example[1]).returncode == 0

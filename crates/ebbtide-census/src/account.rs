@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::totals::Enclosure;
-use crate::{Process, Segment, Totals};
+use crate::processes::Process;
+use crate::segments::Segment;
+use crate::totals::{Enclosure, Totals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Category {
@@ -201,7 +202,8 @@ fn shrink_to(shares: &mut Shares, most_bytes: u64) {
     let whole = sum(shares);
     if whole > most_bytes {
         for (_, bytes) in shares {
-            *bytes = (u128::from(*bytes) * u128::from(most_bytes) / u128::from(whole)) as u64;
+            let share = u128::from(*bytes) * u128::from(most_bytes) / u128::from(whole);
+            *bytes = share.try_into().unwrap_or(most_bytes);
         }
     }
 }

@@ -7,11 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use ebbtide::internal::{FileMapping, for_each_shared_mapping};
 use rustix::fs::{self, AtFlags, Dir, FileType};
 
-use crate::mappings::{self, Mapping};
+use crate::mappings;
 use crate::mounts::{Location, Mounts};
-use crate::query;
 use crate::reader::{self, Device, Reader, Status, lines};
 
 const DELETED: &[u8] = b" (deleted)";
@@ -113,7 +113,7 @@ impl<'a> Files<'a> {
         reader: &mut Reader,
     ) {
         let mut has_shared = false;
-        let queried = query::for_each_shared(home, |mapping| {
+        let queried = for_each_shared_mapping(home, |mapping| {
             has_shared |= self.note_mapping(pid, home, &mapping);
         });
         if queried.is_err() || (has_touched_any && !has_shared) {
@@ -135,19 +135,19 @@ impl<'a> Files<'a> {
 
     fn note_all_mappings(&mut self, pid: u32, home: BorrowedFd<'_>, reader: &mut Reader) {
         for mapping in
-            lines(reader.read(home, "maps").unwrap_or_default()).filter_map(Mapping::parse)
+            lines(reader.read(home, "maps").unwrap_or_default()).filter_map(mappings::parse)
         {
             self.note_mapping(pid, home, &mapping);
         }
     }
 
     /// Whether it maps a file in memory.
-    fn note_mapping(&mut self, pid: u32, home: BorrowedFd<'_>, mapping: &Mapping<'_>) -> bool {
+    fn note_mapping(&mut self, pid: u32, home: BorrowedFd<'_>, mapping: &FileMapping<'_>) -> bool {
         let Some(key) = self.key(mapping, pid) else { return false };
         let file = self.held(key, mapping.path, pid);
         // This takes CAP_SYS_ADMIN, which root in a container usually lacks.
         if file.backed_bytes.is_none()
-            && let Ok(status) = reader::status(home, &mapping.link(), AtFlags::empty())
+            && let Ok(status) = reader::status(home, &mappings::link(mapping), AtFlags::empty())
             && status.inode == mapping.inode
         {
             match status.kind {
@@ -186,7 +186,7 @@ impl<'a> Files<'a> {
         }
     }
 
-    fn key(&self, mapping: &Mapping<'_>, pid: u32) -> Option<Key> {
+    fn key(&self, mapping: &FileMapping<'_>, pid: u32) -> Option<Key> {
         if self.mounts.memfd_device == Some(mapping.device) && mapping.path.starts_with(b"/SYSV") {
             let of = |name: &str| std::fs::read_link(self.proc.join(name).join("ns/ipc")).ok();
             let namespace =

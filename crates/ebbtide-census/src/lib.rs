@@ -15,10 +15,10 @@
 mod account;
 mod files;
 mod keepers;
+mod listing;
 mod mappings;
 mod mounts;
 mod processes;
-mod query;
 mod reader;
 mod segments;
 #[cfg(test)]
@@ -31,6 +31,7 @@ use std::path::{Path, PathBuf};
 pub use account::{Account, Category, Item, Line};
 use files::Files;
 pub use keepers::listening_stores;
+pub use listing::Unseen;
 use mounts::Mounts;
 pub use processes::Process;
 use reader::Device;
@@ -62,16 +63,6 @@ pub struct CgroupAccount {
     pub account: Account,
 }
 
-/// Why a scan may have missed an owner.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Unseen {
-    /// This process is in a PID namespace, or `/proc` hides other users.
-    pub outside_processes: bool,
-    pub unreadable_directories: usize,
-    /// There were more tmpfs files than a scan lists.
-    pub too_many_files: bool,
-}
-
 impl Census {
     /// Fails only without `/proc/meminfo`.
     pub fn take() -> io::Result<Self> {
@@ -88,7 +79,7 @@ impl Census {
             outside_processes: !processes::includes_the_kernel(&proc),
             ..Unseen::default()
         };
-        mounts.list_files(&mut files, &mut unseen);
+        listing::list_files(&mut files, &mut unseen);
         let segments = segments::identify(&proc, files, &processes);
 
         let (totals, available_bytes) = Totals::of_machine(&proc)?;

@@ -19,10 +19,12 @@ pub struct Process {
     pub pid: u32,
     /// The start of its command line, with spaces between the words.
     pub command: OsString,
+    pub is_command_cut: bool,
     /// Anonymous memory. A page that `n` processes share counts `1/n` for each.
     pub(crate) heap_bytes: u64,
-    /// Much of that would outlast it, in its parent or its forks.
-    pub shares_heap: bool,
+    /// The least of that which would go with it, and not stay in its parent or its forks. `None`
+    /// if the kernel does not say.
+    pub sole_heap_bytes: Option<u64>,
     /// `heap_bytes` counts shared pages in full, for want of a better figure.
     pub(crate) is_overstated: bool,
     /// Its user, if its files and mappings are closed to us.
@@ -73,8 +75,8 @@ fn inspect(
     let rollup = reader.read(home, "smaps_rollup");
     let is_closed = matches!(rollup, Err(Errno::ACCESS | Errno::PERM));
     let field = |key| rollup.ok().and_then(|text| kib_field(text, key));
-    let (has_touched_shared, whole_heap_bytes) =
-        (field("Pss_Shmem:") != Some(0), field("Anonymous:"));
+    let has_touched_shared = field("Pss_Shmem:") != Some(0);
+    let sole_heap_bytes = rollup.ok().and_then(sole_heap_in_rollup);
     let (heap_bytes, is_overstated, closed_uid) = match rollup.ok().and_then(heap_in_rollup) {
         Some((bytes, is_overstated)) => (bytes, is_overstated, None),
         None => {
@@ -87,12 +89,13 @@ fn inspect(
         files.note_descriptors(pid, home);
         files.note_mappings(pid, home, has_touched_shared, reader);
     }
-    let shares_heap = whole_heap_bytes.is_some_and(|bytes| bytes - bytes / 5 > heap_bytes);
+    let (command, is_command_cut) = command(home, reader);
     Some(Process {
         pid,
-        command: command(home, reader),
+        command,
+        is_command_cut,
         heap_bytes,
-        shares_heap,
+        sole_heap_bytes,
         is_overstated,
         closed_uid,
     })
@@ -106,11 +109,26 @@ fn heap_in_rollup(rollup: &[u8]) -> Option<(u64, bool)> {
     Some((kib_field(rollup, "Anonymous:")?.min(kib_field(rollup, "Pss:")?), true))
 }
 
-fn command(home: BorrowedFd<'_>, reader: &mut Reader) -> OsString {
+/// No field says how much anonymous memory is private, but two pairs of them each bound it.
+fn sole_heap_in_rollup(rollup: &[u8]) -> Option<u64> {
+    let field = |key| kib_field(rollup, key);
+    let (share, whole) = (field("Pss_Anon:")?, field("Anonymous:")?);
+    // A shared page counts at most half.
+    let by_share = share.saturating_mul(2).saturating_sub(whole);
+    let files = field("Pss:")?.saturating_sub(share);
+    let private = ["Private_Dirty:", "Private_Clean:"].into_iter().filter_map(field);
+    Some(by_share.max(private.fold(0, u64::saturating_add).saturating_sub(files)))
+}
+
+/// Its start, and whether there is more.
+fn command(home: BorrowedFd<'_>, reader: &mut Reader) -> (OsString, bool) {
+    let mut is_cut = false;
     let text = ["cmdline", "comm"].into_iter().find_map(|file| {
-        let start = reader.read(home, file).ok()?.iter().take(MAX_COMMAND_BYTES);
+        let whole = reader.read(home, file).ok()?;
+        is_cut = whole.iter().skip(MAX_COMMAND_BYTES).any(|byte| *byte != 0);
+        let start = whole.iter().take(MAX_COMMAND_BYTES);
         let spaced: Vec<u8> = start.map(|&byte| if byte == 0 { b' ' } else { byte }).collect();
         Some(spaced.trim_ascii().to_vec()).filter(|text| !text.is_empty())
     });
-    OsString::from_vec(text.unwrap_or_default())
+    (OsString::from_vec(text.unwrap_or_default()), is_cut)
 }

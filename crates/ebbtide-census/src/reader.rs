@@ -86,7 +86,7 @@ pub(crate) fn status(
             device: stat.st_dev,
             inode: stat.st_ino,
             kind: FileType::from_raw_mode(stat.st_mode),
-            backed_bytes: (stat.st_blocks as u64).saturating_mul(512),
+            backed_bytes: u64::try_from(stat.st_blocks).unwrap_or(0).saturating_mul(512),
             has_name: stat.st_nlink > 0,
             uid: stat.st_uid,
         }),

@@ -5,9 +5,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::Process;
 use crate::files::{File, Files, Key};
 use crate::keepers::Keepers;
+use crate::processes::Process;
 use crate::reader::Device;
 
 const NOTABLE_BYTES: u64 = 1 << 20;

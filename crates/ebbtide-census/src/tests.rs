@@ -62,7 +62,9 @@ fn a_recording_of_cgroup_v2_shows_what_was_planted() {
     assert_eq!(lines.map(|line| mib(pod, line)), [56 + 40, 64, 48, 0]);
     assert_eq!([Line::HugePagesUsed, Line::HugePagesFree].map(|line| mib(machine, line)), [16, 48]);
     assert_eq!(pod.totals.swap.used_bytes, 48 * MIB);
-    assert!(census.process(101).unwrap().shares_heap && !census.process(104).unwrap().shares_heap);
+    let [forked, alone] = [101, 104].map(|pid| census.process(pid).unwrap());
+    assert!(forked.sole_heap_bytes.unwrap() < forked.heap_bytes / 10);
+    assert_eq!(alone.sole_heap_bytes, Some(alone.heap_bytes));
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [rows, columns] = array.shape[..] else { return Err("input is not a matrix".into()) };
 
     let mut draft = store.create_array(&array.dtype, &[columns, rows])?;
-    let (rows, columns) = (rows as usize, columns as usize);
+    let (rows, columns) = (usize::try_from(rows)?, usize::try_from(columns)?);
     let item_bytes = (view.len() / (rows * columns).max(1)).max(1);
     for (to, item) in draft.chunks_mut(item_bytes).enumerate() {
         let from = if array.fortran_order { to } else { to % rows * columns + to / rows };

@@ -9,6 +9,8 @@ use ebbtide::internal::excerpt;
 pub(crate) enum Failure {
     #[error(transparent)]
     Store(#[from] ebbtide::Error),
+    #[error("{0}. Ask to be among that store's uids, or unset EBBTIDE_SOCKET for a private one.")]
+    Refused(ebbtide::Error),
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),
     #[error("{0}")]

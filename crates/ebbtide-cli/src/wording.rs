@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use ebbtide::internal::excerpt;
+use ebbtide_census::Process;
 
 fn spell(text: &OsStr, valid: impl Fn(&str) -> String) -> String {
     let chunks = text.as_bytes().utf8_chunks();
@@ -24,14 +25,14 @@ pub(crate) fn shown(text: impl AsRef<OsStr>) -> String {
 }
 
 /// A command line without its program's directory, which would crowd out the rest.
-pub(crate) fn brief(command: &OsStr, most_chars: usize) -> String {
-    let line = command.as_bytes();
+pub(crate) fn brief(process: &Process, most_chars: usize) -> String {
+    let line = process.command.as_bytes();
     let program = line.split(|byte| *byte == b' ').next().unwrap_or_default();
     let start = program.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
     let text = shown(OsStr::from_bytes(&line[start..]));
     match text.char_indices().nth(most_chars) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text,
+        Some((end, _)) => marked(text[..end].into(), true),
+        None => marked(text, process.is_command_cut),
     }
 }
 
@@ -41,7 +42,9 @@ pub(crate) fn quoted(word: impl AsRef<OsStr>) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-+:,@".contains(byte);
     match word.to_str() {
         Some(text) if word.as_bytes().iter().all(is_plain) => text.into(),
-        Some(text) if inert(text) == text => format!("'{}'", text.replace('\'', r"'\''")),
+        Some(text) if inert(text) == text && survives_copying(text) => {
+            format!("'{}'", text.replace('\'', r"'\''"))
+        }
         _ => {
             let spell = |byte: &u8| match is_plain(byte) {
                 true => char::from(*byte).to_string(),
@@ -55,6 +58,16 @@ pub(crate) fn quoted(word: impl AsRef<OsStr>) -> String {
 /// A user's own path or argument, as an error repeats it.
 pub(crate) fn echoed(input: impl AsRef<OsStr>) -> String {
     excerpt(shown(input))
+}
+
+/// Whether its blanks stay what they are in a page, a chat or a ticket.
+fn survives_copying(text: &str) -> bool {
+    !text.contains("  ") && !text.contains(|c: char| c.is_whitespace() && c != ' ')
+}
+
+/// `text`, with a mark if there was more.
+pub(crate) fn marked(text: String, is_cut: bool) -> String {
+    if is_cut { text + "…" } else { text }
 }
 
 pub(crate) fn counted(count: usize, one: &str, many: &str) -> String {

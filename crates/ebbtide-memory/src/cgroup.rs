@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::Headroom;
-use crate::text::{field, read_text};
+use crate::headroom::Headroom;
+use crate::mountinfo::Mount;
+use crate::text::{field, read_bytes, read_text};
 
 /// v1 spells "no limit" as a number near `i64::MAX`.
 const UNLIMITED_FROM_BYTES: u64 = 1 << 60;
@@ -54,9 +55,14 @@ impl Cgroup {
             Some(path) => (path, true),
             None => (path_of("")?, false),
         };
-        let mountinfo = read_text(&root.join("proc/self/mountinfo"))?;
-        let mounts: Vec<_> = mountinfo.lines().filter_map(|line| mount(line, is_v1)).collect();
-        let directory_of = |point: &str| root.join(point.trim_start_matches('/'));
+        let mountinfo = read_bytes(&root.join("proc/self/mountinfo"))?;
+        let has_controller = |mount: &Mount| match is_v1 {
+            true => mount.kind == b"cgroup" && mount.has_option("memory"),
+            false => mount.kind == b"cgroup2",
+        };
+        let mounts = Mount::all(&mountinfo).filter(has_controller);
+        let mounts: Vec<_> = mounts.map(|mount| (mount.root(), mount.point())).collect();
+        let directory_of = |point: &Path| root.join(point.strip_prefix("/").unwrap_or(point));
         let (point, below) = mounts
             .iter()
             .filter_map(|(top, point)| Some((point, Path::new(path).strip_prefix(top).ok()?)))
@@ -113,18 +119,4 @@ impl Cgroup {
         let pinned = cache.chain(inodes_and_names).fold(usage, u64::saturating_sub);
         Some(Headroom::less_margin(limit.saturating_sub(pinned), limit, true))
     }
-}
-
-/// The cgroup at the top of a mount, and its mount point, if `line` mounts the memory controller.
-fn mount(line: &str, is_v1: bool) -> Option<(String, String)> {
-    let (mount, filesystem) = line.split_once(" - ")?;
-    let mut filesystem = filesystem.split(' ');
-    let (kind, options) = (filesystem.next()?, filesystem.nth(1)?);
-    let wanted = match is_v1 {
-        true => kind == "cgroup" && options.split(',').any(|option| option == "memory"),
-        false => kind == "cgroup2",
-    };
-    let unescape = |path: &str| path.replace("\\040", " ").replace("\\134", "\\");
-    let mut paths = mount.split(' ').skip(3).map(unescape);
-    wanted.then(|| Some((paths.next()?, paths.next()?)))?
 }

@@ -9,41 +9,22 @@
 //! ```
 
 mod cgroup;
+mod headroom;
+mod mountinfo;
 mod text;
 
 use std::path::PathBuf;
 
 use cgroup::Cgroup;
+pub use headroom::Headroom;
 use text::{field, read_text};
 
 /// What `ebbtide-census` is built from. It changes without notice.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::cgroup::Cgroup;
+    pub use crate::mountinfo::Mount;
     pub use crate::text::{field, read_text};
-}
-
-const MIB: u64 = 1 << 20;
-
-/// The room left under whichever limit is nearest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Headroom {
-    /// What may still be allocated, less a safety margin. Page cache counts as free.
-    pub free_bytes: u64,
-    /// The size of that limit.
-    pub capacity_bytes: u64,
-    /// Whether that limit is a cgroup's, as opposed to the machine's.
-    pub in_cgroup: bool,
-}
-
-impl Headroom {
-    const UNKNOWN: Self = Self { free_bytes: 1 << 40, capacity_bytes: 1 << 40, in_cgroup: false };
-
-    fn less_margin(available_bytes: u64, capacity_bytes: u64, in_cgroup: bool) -> Self {
-        let margin_bytes = (capacity_bytes / 20).clamp(32 * MIB, 1024 * MIB);
-        let free_bytes = available_bytes.min(capacity_bytes).saturating_sub(margin_bytes);
-        Self { free_bytes, capacity_bytes, in_cgroup }
-    }
 }
 
 /// Reads the limits of the machine, of this process's cgroup and of every ancestor of it.

@@ -1,6 +1,7 @@
 use std::fs;
 
 use super::*;
+use crate::headroom::MIB;
 
 const MEMINFO: (&str, &str) = ("proc/meminfo", "MemTotal: 8388608 kB\nMemAvailable: 4194304 kB\n");
 const V2_MOUNT: (&str, &str) =

@@ -5,10 +5,15 @@ use std::io::Read;
 use std::path::Path;
 
 /// These files report no size, so `fs::read` would ask for it in vain and then read in crumbs.
-pub fn read_text(path: &Path) -> Option<String> {
+pub(crate) fn read_bytes(path: &Path) -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(16 * 1024);
     File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    Some(bytes)
+}
+
+/// A file of `/proc` or `/sys`.
+pub fn read_text(path: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&read_bytes(path)?).into_owned())
 }
 
 /// The number after `key`, in text made of `key number ...` lines.

@@ -78,6 +78,7 @@ pub mod internal {
     pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
     pub use crate::sys::copy_into_object;
     pub use crate::sys::process::{ProcessId, run_detached};
+    pub use crate::sys::{FileMapping, for_each_shared_mapping};
     pub use crate::table::ObjectId;
     pub use crate::units::{parse_disk_size, parse_duration};
 }

@@ -10,7 +10,7 @@ from multiprocessing import spawn
 from typing import Any
 
 from ebbtide import _connect, _picklers
-from ebbtide._errors import Error
+from ebbtide._errors import Error, StoreGone
 from ebbtide._native import Scope, Store
 from ebbtide._notices import warn_once
 from ebbtide._transport import Lane
@@ -25,7 +25,7 @@ def connected_store() -> Store:
     if _store is None or not _store._is_usable:
         try:
             _store = _connect.connect()
-        except Error as error:
+        except StoreGone as error:
             if not os.environ.get(_connect.SOCKET_VARIABLE):
                 raise
             # The variable may have come along from another machine.

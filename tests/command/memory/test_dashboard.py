@@ -1,12 +1,13 @@
-"""`--http`: the page in a real browser, `/metrics` in a real parser, and what is refused."""
+"""`--http`: `/metrics` in a real parser and a real Prometheus, and what is refused."""
 
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import sys
+import urllib.error
+import urllib.request
 from urllib.parse import urlsplit
 
 from planting import HOSTILE, about, dashboard_of, explain, fetch, holding_named, in_a_box, only
@@ -14,6 +15,7 @@ from support import (
     EBBTIDE,
     MIB,
     PATIENCE,
+    ROOT,
     eventually,
     need,
     need_modules,
@@ -34,6 +36,14 @@ def metrics(url):
     keyed = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
     assert len(keyed) == len(samples)
     return keyed
+
+
+def status(url):
+    try:
+        with urllib.request.urlopen(url) as response:
+            return response.status
+    except urllib.error.HTTPError as error:
+        return error.code
 
 
 def connect(url):
@@ -118,8 +128,9 @@ def test_it_is_read_only_checks_the_host_and_outlasts_bad_clients():
         url = dashboard_of(top)
         for _ in range(40):
             stack.enter_context(connect(url)).sendall(b"GET / HT")
-        for request, status in [
+        for request, code in [
             ("GET /metrics?x=1 HTTP/1.1\r\nhost: localhost:1", 200),
+            ("GET /healthz HTTP/1.1\r\nHost: any.example", 200),
             ("HEAD / HTTP/1.1\r\nHost: [::1]", 200),
             ("GET /page.json HTTP/1.1\r\nHost: rebound.example", 403),
             ("GET / HTTP/1.1\r\nHost: localhost\r\nHost: rebound.example", 403),
@@ -132,76 +143,47 @@ def test_it_is_read_only_checks_the_host_and_outlasts_bad_clients():
             with connect(url) as client:
                 client.sendall(request.encode() + b"\r\n\r\n")
                 head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
-            assert int(head.split()[1]) == status, request[:80]
+            assert int(head.split()[1]) == code, request[:80]
             assert bool(body) != request.startswith("HEAD")
     for address in ("", "localhost", "99999", "a b:1"):
         refused = run([EBBTIDE, "top", "--http", address], check=False)
         assert refused.returncode == 2 and "write a port" in refused.stderr
 
 
-@contextlib.contextmanager
-def chromium():
-    need_modules("selenium")
-    need(shutil.which("chromium") and shutil.which("chromedriver"), "chromium and chromedriver")
-    from selenium import webdriver
+@in_a_box
+def test_a_real_prometheus_scrapes_by_name(tmp_path):
+    prometheus = ROOT / ".venv" / "kubernetes" / "bin" / "prometheus"
+    need(prometheus.exists(), "the Prometheus that `make kubernetes` installs")
+    (tmp_path / "hosts").write_text("127.0.0.1 localhost store.example\n")
+    run(["mount", "--bind", tmp_path / "hosts", "/etc/hosts"])
 
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = ["headless", "disable-gpu", "disable-background-networking", "window-size=1400,1100"]
-    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(
-        options, webdriver.ChromeService(shutil.which("chromedriver"))
-    ) as browser:
-        yield browser
+    def query(expression):
+        with contextlib.suppress(OSError):
+            answer = json.loads(fetch(f"http://127.0.0.1:9090/api/v1/query?query={expression}"))
+            return [
+                (each["metric"].get("socket"), each["value"][1])
+                for each in answer["data"]["result"]
+            ]
 
-
-def spare_bytes(socket):
-    stats = json.loads(run([EBBTIDE, "stats", "--json", "--socket", socket]).stdout)
-    return stats["slack_bytes"] + stats["warm_bytes"]
+    path = str(tmp_path / HOSTILE)
+    with started([EBBTIDE, "serve", "--socket", path, "--limit", "64MiB", "--http", "0"]) as server:
+        target = f"store.example:{urlsplit(dashboard_of(server)).port}"
+        job = {"job_name": "a", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
+        (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        with started([prometheus, "--web.listen-address=127.0.0.1:9090"], cwd=tmp_path):
+            limit = [(path, str(64 * MIB))]
+            assert eventually(lambda: query("ebbtide_store_limit_bytes") == limit, PATIENCE)
+            assert query("up") == [(None, "1")]
+        assert status(f"http://{target}/healthz") == 200 and status(f"http://{target}/") == 403
 
 
 @in_a_box
-def test_the_page_in_a_browser(tmp_path):
-    first, second = tmp_path / "a.sock", tmp_path / "b.sock"
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(serving(first))
-        stack.enter_context(serving(second, "--retain", "0"))
-        holder = stack.enter_context(holding_named(second, HOSTILE, 64 * MIB))
-        # The rest of its last huge page must have gone back, or the highest mark would include it.
-        assert eventually(lambda: spare_bytes(second) == 0, PATIENCE)
-        top = stack.enter_context(started([EBBTIDE, "top", "--http", "0"]))
-        url, browser = dashboard_of(top), stack.enter_context(chromium())
-        browser.get(url)
-
-        def each(selector, expression):
-            query = f"return [...document.querySelectorAll(arguments[0])].map((e) => {expression})"
-            return browser.execute_script(query, selector)
-
-        def expect(selector, wanted):
-            text = lambda: "".join(each(selector, "e.textContent"))  # noqa: E731
-            assert eventually(lambda: wanted in text(), PATIENCE), text()
-
-        expect("#now", "live 64 MiB")
-        bar, *parts = each("#machine-bar, #machine-bar > *", "e.getBoundingClientRect().width")
-        assert abs(sum(parts) - bar) < 1 and len(parts) == 7
-        expect("#objects", "It holds no object")
-        browser.find_element("css selector", "#stores tr:last-child button").click()
-        expect("#objects", HOSTILE)
-        expect("#members", "<img src=x onerror=alert(1)>")
-        assert "bookkeeping" not in "".join(each("#memory", "e.textContent"))
-        # In one step, since a refresh replaces this button when the rows above it change.
-        each("[data-toggle=kernel]", "e.click()")
-        expect("#memory", "bookkeeping")
-
-        holder.kill()
-        run([EBBTIDE, "rm", "--socket", second, HOSTILE])
-        expect("#now", "live 0 Bwarm 0 Breturned 64 MiB")
-        assert all(each("polygon.live, polygon.returned", "e.getBBox().height > 100"))
-        assert not each("img", "1") and not browser.get_log("browser")
-        fetched = browser.execute_script(
-            "return performance.getEntriesByType('resource').map((e) => e.name)"
-        )
-        assert {name.removeprefix(url) for name in fetched} == {"page.css", "page.js", "page.json"}
-        top.kill()
-        expect("#status", "No answer")
+def test_health_and_metrics_tell_of_a_store_that_does_not_answer(tmp_path):
+    path = str(tmp_path / "store.sock")
+    command = [EBBTIDE, "run", "--http", "0", "--", "cat"]
+    with serving(path) as server, started(command, env={"EBBTIDE_SOCKET": path}) as job:
+        url, up = dashboard_of(job), ("ebbtide_store_up", "default", path)
+        assert eventually(lambda: status(url + "healthz") == 200, PATIENCE) and metrics(url)[up]
+        server.send_signal(signal.SIGSTOP)
+        assert eventually(lambda: status(url + "healthz") == 503, PATIENCE)
+        assert {key: value for key, value in metrics(url).items() if path in key} == {up: 0}

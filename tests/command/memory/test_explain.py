@@ -197,7 +197,7 @@ def test_a_served_store_is_freed_part_by_part_even_when_another_is_stopped(tmp_p
             store = only(segments, name=str(path))
             assert [store["live_bytes"], store["warm_bytes"]] == about([256 * MIB, 384 * MIB])
             assert "live_bytes" not in only(segments, name=str(stopped), kind="store")
-            for verb in ("trim", "rm", "trim", "kill"):
+            for verb in ("trim", "rm", "kill"):
                 command = only(explain()["segments"], name=str(path))["free_with"]
                 assert verb in command.split()[:2]
                 run(["bash", "-c", command], env={"PATH": f"{Path(EBBTIDE).parent}:/bin"})

@@ -108,6 +108,7 @@ def test_the_screen_follows_a_store_and_the_keys(tmp_path):
         screen.expect(f"{holder.pid}  8 MiB", after=b"\t")
         screen.expect(r"alert(1)>\u{1b}[2J", after=b"3")
         assert "[3 objects]" in screen.screen.display[0] and not screen.screen.display[3].strip()
+        assert screen.screen.display[2].endswith("…")
         os.write(screen.master, b"q")
         screen.check_restored()
 

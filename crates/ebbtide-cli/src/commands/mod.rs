@@ -1,5 +1,6 @@
 //! The command line. Each verb has a file, with its options.
 
+mod cautions;
 mod doctor;
 mod explain;
 mod get;
@@ -15,8 +16,9 @@ mod top;
 mod trim;
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use ebbtide::internal::Launcher;
 
 use crate::failure::Failure;
@@ -62,6 +64,8 @@ pub(crate) enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Print a script that lets a shell complete this command's words
+    Completions { shell: clap_complete::Shell },
     /// How the libraries start a private store
     #[command(hide = true)]
     Keeper,
@@ -86,6 +90,12 @@ impl Command {
             Self::Ray { .. } => Err(Failure::BadInput(
                 "`ebbtide ray` comes with the Python package: pip install 'ebbtide[ray]'".into(),
             )),
+            Self::Completions { shell } => {
+                // Into memory, since the generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "ebbtide", &mut script);
+                Ok(io::stdout().write_all(&script)?)
+            }
             Self::Keeper => Ok(ebbtide::internal::become_private_keeper()?),
         }
     }

@@ -9,6 +9,7 @@ use clap::Args;
 use ebbtide::internal::{Address, Deadline, Job, Session, parse_disk_size};
 use ebbtide::{Config, Retain, Size, Store};
 
+use super::cautions;
 use crate::failure::Failure;
 
 #[derive(Args)]
@@ -33,6 +34,10 @@ impl Settings {
         let config = self.spill_dir.iter().fold(config, Config::spill_dir);
         let config = self.spill_limit.into_iter().fold(config, Config::spill_limit);
         self.limit.into_iter().fold(config, Config::limit)
+    }
+
+    pub(crate) fn cautions(&self) -> Vec<String> {
+        cautions::about(self.limit, self.spill_dir.as_deref())
     }
 
     pub(crate) fn are_given(&self) -> bool {

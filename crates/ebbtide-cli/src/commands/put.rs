@@ -63,7 +63,7 @@ fn read_in_place(store: &Store, file: &mut File) -> Result<Option<Ref>, Failure>
     let size =
         file.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
     let (Some(size), Ok(start)) = (size, file.stream_position()) else { return Ok(None) };
-    let mut draft = store.create(size.saturating_sub(start) as usize)?;
+    let mut draft = store.create(size.saturating_sub(start).try_into().unwrap_or(usize::MAX))?;
     if file.read_exact(&mut draft).is_ok() && matches!(file.read(&mut [0]), Ok(0)) {
         return Ok(Some(draft.seal()?));
     }

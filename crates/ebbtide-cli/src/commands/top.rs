@@ -33,7 +33,8 @@ pub(super) fn top(Options { json, http }: Options) -> Result<(), Failure> {
         return print_json(&report);
     }
     if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
-        let pages = Page::ALL.map(|page| page.lines(&monitor.survey).join("\n"));
+        let pages =
+            Page::ALL.map(|page| page.lines(&monitor.survey, monitor.census_age()).join("\n"));
         return Ok(writeln!(io::stdout(), "{}", pages.join("\n\n"))?);
     }
     Ok(terminal::watch(&mut monitor)?)

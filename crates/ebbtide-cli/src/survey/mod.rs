@@ -5,4 +5,4 @@ pub(crate) mod monitor;
 mod stores;
 pub(crate) mod tools;
 
-pub(crate) use stores::{SeenStore, Survey};
+pub(crate) use stores::{SeenStore, Silence, Survey, promptly};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ebbtide::internal::Address;
 use ebbtide_census::listening_stores;
 
-use super::stores::{SeenStore, Survey, find_stores, take_census};
+use super::stores::{SeenStore, Silence, Survey, find_or_add, find_stores, take_census};
 use crate::failure::Failure;
 
 pub(crate) const INTERVAL: Duration = Duration::from_secs(1);
@@ -16,8 +16,7 @@ const REST_PER_WORK: u32 = 300;
 /// A census locks each process's address space in turn, however many processors there are.
 const LEAST_REST_PER_WORK: u32 = 20;
 const LONGEST_CENSUS_REST: Duration = Duration::from_secs(60);
-const LONGEST_STORE_REST: Duration = Duration::from_secs(5);
-const STARTING: Duration = Duration::from_secs(10);
+const LONGEST_STORE_REST: Duration = Duration::from_secs(3);
 
 /// Which stores to follow.
 pub(crate) enum Scope {
@@ -30,9 +29,12 @@ pub(crate) enum Scope {
 pub(crate) struct Monitor {
     pub survey: Survey,
     scope: Scope,
-    started_at: Instant,
     listening: BTreeMap<u64, String>,
+    /// Whether a store has come or gone since the census.
+    is_census_outdated: bool,
+    census_at: Instant,
     census: Pace,
+    sockets: Pace,
     stats: Pace,
     inventories: Pace,
 }
@@ -41,41 +43,67 @@ impl Monitor {
     pub(crate) fn start(scope: Scope) -> Result<Self, Failure> {
         let (listening, mut census) = (listening_stores(), Pace::new(LONGEST_CENSUS_REST));
         let survey = Survey { census: census.time(take_census)?, stores: Vec::new() };
-        let [stats, inventories] = [LONGEST_STORE_REST; 2].map(Pace::new);
+        let [sockets, stats, inventories] = [LONGEST_STORE_REST; 3].map(Pace::new);
+        let (is_census_outdated, census_at) = (false, Instant::now());
         let mut monitor = Self {
             survey,
             scope,
-            started_at: Instant::now(),
             listening,
+            is_census_outdated,
+            census_at,
             census,
+            sockets,
             stats,
             inventories,
         };
-        monitor.follow_stores();
+        monitor.ask_stores_of_census();
         Ok(monitor)
     }
 
     pub(crate) fn census_age(&self) -> Duration {
-        self.census.last_at.elapsed()
+        self.census_at.elapsed()
     }
 
-    /// Updates the stores' statistics. It takes a census only if a store has come or gone.
+    /// Whether the stores that it was started for all answer.
+    pub(crate) fn is_healthy(&self) -> bool {
+        matches!(self.scope, Scope::Everything)
+            || self.survey.followed().next().is_some()
+                && self.survey.followed().all(|store| store.stats.is_ok())
+    }
+
+    /// Notices new stores, and updates the statistics of those that are followed.
     pub(crate) fn glance(&mut self) {
-        // The dashboard of `serve` starts a moment before its store does.
-        let is_early = matches!(self.scope, Scope::Own) && self.survey.stores.is_empty();
-        if (is_early && self.started_at.elapsed() < STARTING)
-            || (self.census.is_due() && listening_stores() != self.listening)
-        {
-            self.retake_census();
+        if self.sockets.is_due() {
+            let listening = self.sockets.time(listening_stores);
+            // Only a census finds a served store's path. Those come seldom, and jobs' stores often.
+            let served = |stores: &BTreeMap<u64, String>| -> Vec<u64> {
+                let served = stores.iter().filter(|(_, name)| !name.starts_with('@'));
+                served.map(|(inode, _)| *inode).collect()
+            };
+            // The dashboard of `serve` may look just as its socket is being given its name.
+            let is_early = matches!(self.scope, Scope::Own) && self.survey.followed().count() == 0;
+            if served(&listening) != served(&self.listening)
+                || (is_early && self.census.is_rested())
+            {
+                self.retake_census();
+            } else if listening != self.listening {
+                (self.listening, self.is_census_outdated) = (listening, true);
+                self.follow_stores();
+            }
         }
         if self.stats.is_due() {
-            self.stats.time(|| self.survey.stores.iter_mut().for_each(SeenStore::read_stats));
+            let followed = self.survey.stores.iter_mut().filter(|store| store.is_followed);
+            // The wait for a stopped keeper is no work, and must not slow the others' figures.
+            let (stalled, others): (Vec<_>, Vec<_>) =
+                followed.partition(|store| matches!(store.stats, Err(Silence::Stalled)));
+            stalled.into_iter().for_each(SeenStore::read_stats);
+            self.stats.time(|| others.into_iter().for_each(SeenStore::read_stats));
         }
     }
 
     /// Updates the census as well.
     pub(crate) fn look(&mut self) {
-        if self.census.is_due() {
+        if self.census.is_due() || (self.is_census_outdated && self.census.is_rested()) {
             self.retake_census();
         }
         self.glance();
@@ -85,38 +113,63 @@ impl Monitor {
     pub(crate) fn inspect(&mut self) {
         self.look();
         if self.inventories.is_due() {
-            let stores = self.survey.stores.iter_mut();
-            self.inventories.time(|| stores.for_each(SeenStore::read_inventory));
+            self.inventories.time(|| {
+                for store in &mut self.survey.stores {
+                    if !store.is_followed {
+                        store.read_stats();
+                    }
+                    store.read_inventory();
+                }
+            });
+        }
+    }
+
+    /// Takes a census because the user asks. However often that is, half the time is left idle.
+    pub(crate) fn rescan(&mut self) {
+        if self.census_age() >= self.census.last_took {
+            self.retake_census();
+            self.survey.stores.iter_mut().for_each(SeenStore::read_inventory);
         }
     }
 
     fn retake_census(&mut self) {
-        self.listening = listening_stores();
+        let listening = listening_stores();
         // After a failure, such as a shortage of descriptors, the last one serves.
         if let Ok(census) = self.census.time(take_census) {
-            self.survey.census = census;
-            self.follow_stores();
+            (self.survey.census, self.census_at) = (census, Instant::now());
+            (self.listening, self.is_census_outdated) = (listening, false);
+            self.ask_stores_of_census();
+        }
+    }
+
+    fn ask_stores_of_census(&mut self) {
+        self.follow_stores();
+        for store in &mut self.survey.stores {
+            store.read_stats();
+            store.stats_at_census = store.stats.as_ref().ok().cloned();
         }
     }
 
     fn follow_stores(&mut self) {
         let mut stores = find_stores(&self.survey.census);
-        match &self.scope {
-            Scope::Everything => {}
-            Scope::Own => stores.retain(|store| store.keeper_pid == Some(std::process::id())),
-            Scope::One(address) => {
-                let found = stores.iter().find(|store| store.is_at(address));
-                stores = vec![SeenStore::at(address.clone(), found.and_then(|s| s.keeper_pid))];
-            }
+        for store in &mut stores {
+            store.is_followed = match &self.scope {
+                Scope::Everything => true,
+                Scope::Own => store.keeper_pid == Some(std::process::id()),
+                Scope::One(_) => false,
+            };
+        }
+        if let Scope::One(address) = &self.scope {
+            let store = find_or_add(&mut stores, address);
+            store.use_secret_of(address);
+            (store.is_followed, store.is_named) = (true, true);
         }
         let mut known = std::mem::take(&mut self.survey.stores);
         for store in &mut stores {
-            let is_same = |old: &SeenStore| {
-                (&old.socket, old.keeper_pid) == (&store.socket, store.keeper_pid)
-            };
-            match known.iter().position(is_same) {
-                Some(index) => *store = known.swap_remove(index),
-                None => store.read_stats(),
+            match known.iter().position(|old| old.socket == store.socket) {
+                Some(index) => store.take_figures_of(known.swap_remove(index)),
+                None if store.is_followed => store.read_stats(),
+                None => {}
             }
         }
         self.survey.stores = stores;
@@ -134,7 +187,8 @@ struct Pace {
 
 impl Pace {
     fn new(longest_rest: Duration) -> Self {
-        let processors = std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
+        let processors = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let processors = u32::try_from(processors).unwrap_or(u32::MAX);
         let rest_per_work = (REST_PER_WORK / processors).max(LEAST_REST_PER_WORK);
         let (last_took, rest) = Default::default();
         Self { last_at: Instant::now(), last_took, rest, longest_rest, rest_per_work }
@@ -142,6 +196,11 @@ impl Pace {
 
     fn is_due(&self) -> bool {
         self.last_at.elapsed() >= self.rest
+    }
+
+    /// Whether it can be done again already, for a good reason.
+    fn is_rested(&self) -> bool {
+        self.last_at.elapsed() >= self.rest.min(self.last_took * LEAST_REST_PER_WORK)
     }
 
     fn time<T>(&mut self, work: impl FnOnce() -> T) -> T {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use ebbtide::Stats;
 use ebbtide::internal::{ListedMember, ListedObject};
 use ebbtide_census::{Account, Category, Item};
 use serde_json::{Map, Value, json};
@@ -61,17 +62,22 @@ fn segment(survey: &Survey, index: usize, bytes: u64) -> Value {
         "kind": segment.kind.name(),
         "bytes": bytes,
         "pids": segment.pids,
-        "free_with": best.map(|way| way.command),
+        "free_with": best.as_ref().map(|way| &way.command),
+        "frees_bytes": best.as_ref().filter(|way| !way.is_upper_bound).map(|way| way.bytes),
     });
-    if let Some((live_bytes, warm_bytes)) = survey.live_and_warm(segment) {
-        entry["live_bytes"] = live_bytes.into();
-        entry["warm_bytes"] = warm_bytes.into();
+    if let Some(tenants) = survey.stats_of(segment) {
+        let sum = |figure: fn(&Stats) -> u64| {
+            tenants.iter().map(|(_, stats)| figure(stats)).fold(0, u64::saturating_add)
+        };
+        entry["live_bytes"] = sum(|stats| stats.live_bytes).into();
+        entry["warm_bytes"] = sum(|stats| stats.warm_bytes).into();
+        entry["spilled_bytes"] = sum(|stats| stats.spilled_bytes).into();
     }
     entry
 }
 
 pub(crate) fn stores(survey: &Survey) -> Value {
-    let entries = survey.stores.iter().filter_map(|store| {
+    let entries = survey.followed().filter_map(|store| {
         let stats = store.stats.as_ref().ok()?;
         let member = |member: &ListedMember| {
             json!({
@@ -84,8 +90,8 @@ pub(crate) fn stores(survey: &Survey) -> Value {
         Some(json!({
             "socket": unicode(&store.socket),
             "stats": stats,
-            "members": Value::from_iter(store.inventory.members.iter().map(member)),
-            "objects": Value::from_iter(store.inventory.objects.iter().map(object)),
+            "members": Value::from_iter(store.members().iter().map(member)),
+            "objects": Value::from_iter(store.objects().iter().map(object)),
         }))
     });
     entries.collect()
@@ -94,7 +100,9 @@ pub(crate) fn stores(survey: &Survey) -> Value {
 fn object(object: &ListedObject) -> Value {
     json!({
         "name": object.name,
+        "is_cut": object.is_name_cut || object.has_more_holders,
         "bytes": object.bytes,
+        "is_spilled": object.is_spilled,
         "age_seconds": object.age.as_secs_f64(),
         "creator_pid": object.creator_pid,
         "holder_pids": object.holder_pids,

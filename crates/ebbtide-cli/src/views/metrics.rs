@@ -1,5 +1,7 @@
 //! Prometheus's text format. Every name and label here is a promise.
 
+use std::time::Duration;
+
 use ebbtide::Stats;
 use ebbtide_census::Category;
 
@@ -22,10 +24,10 @@ const STORE_METRICS: [(&str, &str, Figure); 11] = [
     ("cold_granted_bytes_total", "Memory that had to be newly backed.", |s| s.cold_granted_bytes),
 ];
 
-pub(super) fn exposition(survey: &Survey) -> String {
+pub(super) fn exposition(survey: &Survey, census_age: Duration) -> String {
     let mut text = String::new();
     for (name, help, figure) in STORE_METRICS {
-        let samples = survey.stores.iter().filter_map(|store| {
+        let samples = survey.followed().filter_map(|store| {
             let stats = store.stats.as_ref().ok()?;
             Some((
                 labels([("tenant", &stats.tenant), ("socket", &unicode(&store.socket))]),
@@ -34,6 +36,18 @@ pub(super) fn exposition(survey: &Survey) -> String {
         });
         text += &family(&format!("store_{name}"), help, samples);
     }
+    let answers =
+        survey.followed().filter(|store| store.stats.is_ok() || store.trouble().is_some());
+    let answers = answers.map(|store| {
+        let tenant = store.last_stats.as_ref().map_or("", |stats| &stats.tenant);
+        (
+            labels([("tenant", tenant), ("socket", &unicode(&store.socket))]),
+            store.stats.is_ok().into(),
+        )
+    });
+    text += &family("store_up", "Whether it answers. If not, it has no other figures.", answers);
+    let age = std::iter::once((labels([("of", "memory_bytes")]), census_age.as_secs()));
+    text += &family("age_seconds", "How old the scan behind a metric is.", age);
     let cgroup = survey.census.cgroup.as_ref().map(|cgroup| ("cgroup", &cgroup.account));
     let accounts = std::iter::once(("machine", &survey.census.machine)).chain(cgroup);
     let samples = accounts.flat_map(|(scope, account)| {

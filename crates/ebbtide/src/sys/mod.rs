@@ -11,6 +11,7 @@ mod huge_pages;
 mod mapping;
 mod presence;
 pub mod process;
+mod shared_mappings;
 pub(crate) mod socket;
 mod spill_file;
 mod words;
@@ -22,6 +23,7 @@ pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
 pub(crate) use huge_pages::{HUGE_PAGE_BYTES, huge_pages_may_work};
 pub(crate) use mapping::{Mapping, page_bytes};
 pub(crate) use presence::{Presence, is_present};
+pub use shared_mappings::{FileMapping, for_each_shared_mapping};
 pub(crate) use spill_file::SpillFile;
 pub(crate) use words::{GrowingWords, SharedWords};
 

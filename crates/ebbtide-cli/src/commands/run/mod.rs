@@ -13,13 +13,15 @@ use std::time::Duration;
 
 use clap::Args;
 use ebbtide::internal::{
-    Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, excerpt,
-    report_attachment,
+    Address, Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, Session,
+    excerpt, report_attachment,
 };
 use summary::{SUMMARY_VARIABLE, Summary};
 
+use super::cautions;
 use super::options::Settings;
 use crate::failure::Failure;
+use crate::survey::promptly;
 use crate::views::web::{self, Endpoint};
 
 const PIN_VARIABLE: &str = "EBBTIDE_PIN";
@@ -60,11 +62,12 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
                 excerpt(address)
             )));
         }
-        Some(_) => None,
+        Some(address) => expect_no_refusal(&address, &job).map(|()| None)?,
         None => {
             job.connect(launcher, Deadline::after(Duration::ZERO)).map(|_| Some(job.clone()))?
         }
     };
+    cautions::print(&options.settings.cautions());
     if let Some(endpoint) = &options.http {
         web::serve_job(endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;
     }
@@ -86,4 +89,13 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
     let source = command.exec();
     report_attachment(watcher.as_bytes());
     Err(Failure::Exec { program: program.clone(), source })
+}
+
+/// A store that is absent or slow leaves the program to fall back. One that refuses this user
+/// has limits that a fallback would escape.
+fn expect_no_refusal(address: &Address, job: &Job) -> Result<(), Failure> {
+    match promptly(|deadline| Session::open(address, job.clone(), deadline)) {
+        Err(refusal @ ebbtide::Error::AccessDenied(_)) => Err(Failure::Refused(refusal)),
+        _ => Ok(()),
+    }
 }

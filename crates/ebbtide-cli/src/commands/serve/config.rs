@@ -14,6 +14,7 @@ use ebbtide::{Retain, Size};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
+use crate::commands::cautions;
 use crate::failure::Failure;
 use crate::wording::{acts, echoed};
 
@@ -21,6 +22,8 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MIN_LIMIT: Size = Size(1 << 20);
 const MAX_TENANTS: usize = 256;
 const MAX_NAME_BYTES: usize = 64;
+const SHARE_RULE: &str = "A percentage is of the machine's memory, or of the server's cgroup limit, \
+    and not of the store's `limit`.";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -56,7 +59,8 @@ fn fault<T>(at: &Spanned<T>, what: impl Display) -> Fault {
     Fault(at.span(), what.to_string())
 }
 
-pub(super) fn read(path: &Path) -> Result<NodeConfig, Failure> {
+/// Also returns what its author should know of it.
+pub(super) fn read(path: &Path) -> Result<(NodeConfig, Vec<String>), Failure> {
     let unreadable =
         |why: &dyn Display| Failure::BadInput(format!("cannot read {}: {why}", echoed(path)));
     let mut text = String::new();
@@ -79,7 +83,7 @@ pub(super) fn read(path: &Path) -> Result<NodeConfig, Failure> {
     })
 }
 
-fn parse(text: &str, directory: &Path) -> Result<NodeConfig, Fault> {
+fn parse(text: &str, directory: &Path) -> Result<(NodeConfig, Vec<String>), Fault> {
     let document: Document = toml::from_str(text).map_err(|error| {
         let what = excerpt(error.message()).replace("unknown field", "unknown key");
         let span = error.span().unwrap_or(0..0);
@@ -114,7 +118,12 @@ fn parse(text: &str, directory: &Path) -> Result<NodeConfig, Fault> {
             0..0,
             "no tenants. Add a table such as [tenants.NAME], with a `socket`.".into(),
         )),
-        None => Ok(plan),
+        None => {
+            let spill_directory = plan.spill.as_ref().map(|spill| spill.directory.as_path());
+            let mut notes = cautions::about(Some(Size(plan.limit_bytes)), spill_directory);
+            notes.extend(tables.iter().flat_map(|(name, table)| shares(name.as_ref(), table)));
+            Ok((plan, notes))
+        }
     }
 }
 
@@ -231,11 +240,22 @@ fn quota(plan: &NodeConfig, table: &TenantTable) -> Result<Quota, Fault> {
     Ok(Quota { reserve_bytes: reserve.0, limit_bytes: limit.0 })
 }
 
-fn share_note(value: &Spanned<Value>) -> &'static str {
-    match value.as_ref().as_str().is_some_and(|text| text.contains('%')) {
-        true => ". A percentage is of the machine's memory, or the server's cgroup limit.",
-        false => "",
-    }
+fn is_share(value: &Spanned<Value>) -> bool {
+    value.as_ref().as_str().is_some_and(|text| text.contains('%'))
+}
+
+fn share_note(value: &Spanned<Value>) -> String {
+    if is_share(value) { format!(". {SHARE_RULE}") } else { String::new() }
+}
+
+/// What each of a tenant's percentages comes to.
+fn shares(name: &str, table: &TenantTable) -> impl Iterator<Item = String> {
+    [("reserve", &table.reserve), ("limit", &table.limit)].into_iter().filter_map(
+        move |(key, value)| {
+            let size: Size = quantity(value.as_ref().filter(|value| is_share(value))?).ok()?;
+            Some(format!("the {key} of tenant {name} is {size}. {SHARE_RULE}"))
+        },
+    )
 }
 
 fn limit_of(value: &Spanned<Value>) -> Result<Size, Fault> {

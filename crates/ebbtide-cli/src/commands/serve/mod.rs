@@ -12,11 +12,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use clap::Args;
+use ebbtide::Size;
 use ebbtide::internal::{Node, NodeConfig, SERVER_LOG, SOCKET_VARIABLE, Server};
-use ebbtide::{Config, Size};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::cautions;
 use super::options::Settings;
 use crate::failure::Failure;
 use crate::views::web;
@@ -45,32 +46,35 @@ pub(crate) fn serve(options: &Options) -> Result<(), Failure> {
     match (&options.config, options.socket.clone().or(inherited.map(PathBuf::from))) {
         (Some(file), _) if options.check => check(file),
         (Some(file), _) => serve_tenants(file),
-        (None, Some(socket)) => serve_one(&socket, options.settings.config()),
+        (None, Some(socket)) => serve_one(&socket, &options.settings),
         (None, None) => Err(Failure::BadInput(format!(
             "serve where? Pass --socket PATH or --config FILE, or set {SOCKET_VARIABLE}."
         ))),
     }
 }
 
-fn serve_one(socket: &Path, config: Config) -> Result<(), Failure> {
+fn serve_one(socket: &Path, settings: &Settings) -> Result<(), Failure> {
     let stop = stop_on_signals().map_err(cannot_catch_signals)?;
-    let server = Server::bind(socket, config)?;
+    let server = Server::bind(socket, settings.config())?;
     tracing::info!(target: SERVER_LOG, "serving at {}", socket.display());
+    log_cautions(&settings.cautions());
     tell_service_manager();
     Ok(server.serve_until(stop.as_fd())?)
 }
 
 fn serve_tenants(file: &Path) -> Result<(), Failure> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(cannot_catch_signals)?;
-    let plan = config::read(file)?;
+    let (plan, cautions) = config::read(file)?;
     let mut node = Node::start(&plan)?;
     for tenant in &plan.tenants {
         tracing::info!(target: SERVER_LOG, "serving at {} for tenant {}", tenant.socket.display(), tenant.name);
     }
+    log_cautions(&cautions);
     tell_service_manager();
     for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
-        match config::read(file).and_then(|plan| Ok(node.apply(&plan).map(|()| plan)?)) {
-            Ok(plan) => {
+        match config::read(file).and_then(|read| Ok(node.apply(&read.0).map(|()| read)?)) {
+            Ok((plan, cautions)) => {
+                log_cautions(&cautions);
                 tracing::info!(target: SERVER_LOG, "reloaded {}: {}", file.display(), summary(&plan))
             }
             Err(why) => {
@@ -82,8 +86,13 @@ fn serve_tenants(file: &Path) -> Result<(), Failure> {
 }
 
 fn check(file: &Path) -> Result<(), Failure> {
-    let plan = config::read(file)?;
+    let (plan, notes) = config::read(file)?;
+    cautions::print(&notes);
     Ok(writeln!(io::stdout(), "{} is valid: {}", file.display(), summary(&plan))?)
+}
+
+fn log_cautions(cautions: &[String]) {
+    cautions.iter().for_each(|caution| tracing::warn!(target: SERVER_LOG, "{caution}"));
 }
 
 fn summary(plan: &NodeConfig) -> String {

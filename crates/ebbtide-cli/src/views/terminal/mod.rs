@@ -5,49 +5,55 @@ mod screen;
 use std::io;
 use std::time::Instant;
 
-use screen::{Key, Terminal};
+use crossterm::event::{KeyCode, KeyModifiers};
+use screen::Screen;
 
 use super::text::Page;
 use crate::survey::monitor::{INTERVAL, Monitor};
 
 pub(crate) fn watch(monitor: &mut Monitor) -> io::Result<()> {
-    let mut terminal = Terminal::take_over()?;
+    const TABS: usize = Page::ALL.len();
+    let screen = Screen::take_over()?;
     let (mut tab, mut scroll, mut next_update) = (0, 0, Instant::now() + INTERVAL);
     loop {
-        let lines = Page::ALL[tab].lines(&monitor.survey);
-        let height = terminal.height().saturating_sub(1).max(1);
+        let lines = Page::ALL[tab].lines(&monitor.survey, monitor.census_age());
+        let height = screen.size().1.saturating_sub(1).max(1);
         scroll = usize::min(scroll, lines.len().saturating_sub(height));
-        terminal.draw(&title(tab, monitor), lines.iter().skip(scroll).take(height))?;
-        for key in terminal.keys_until(next_update)? {
-            match key {
-                Key::Quit => return Ok(()),
-                Key::Next => (tab, scroll) = ((tab + 1) % Page::ALL.len(), 0),
-                Key::Previous => (tab, scroll) = ((tab + Page::ALL.len() - 1) % Page::ALL.len(), 0),
-                Key::Number(number) if (1..=Page::ALL.len()).contains(&number) => {
-                    (tab, scroll) = (number - 1, 0);
+        screen.draw(&title(tab, lines.len().saturating_sub(scroll + height)), &lines[scroll..])?;
+        if let Some(key) = screen.key_until(next_update) {
+            match key.code {
+                KeyCode::Char('q' | 'Q') => return Ok(()),
+                KeyCode::Char('c' | 'd') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
+                KeyCode::Char('r') => monitor.rescan(),
+                KeyCode::Tab | KeyCode::Right => (tab, scroll) = ((tab + 1) % TABS, 0),
+                KeyCode::BackTab | KeyCode::Left => (tab, scroll) = ((tab + TABS - 1) % TABS, 0),
+                KeyCode::Char(digit @ '1'..='3') => {
+                    (tab, scroll) = (digit as usize - '1' as usize, 0)
                 }
-                Key::Number(_) => {}
-                Key::Lines(count) => scroll = scroll.saturating_add_signed(count),
-                Key::Pages(count) => scroll = scroll.saturating_add_signed(count * height as isize),
+                KeyCode::Up | KeyCode::Char('k') => scroll = scroll.saturating_sub(1),
+                KeyCode::Down | KeyCode::Char('j') => scroll += 1,
+                KeyCode::PageUp => scroll = scroll.saturating_sub(height),
+                KeyCode::PageDown | KeyCode::Char(' ') => scroll += height,
+                _ => {}
             }
         }
         let is_due = next_update <= Instant::now();
-        if is_due {
-            next_update = Instant::now() + INTERVAL;
-        }
         match Page::ALL[tab] {
             Page::Memory if is_due => monitor.look(),
             Page::Memory => {}
             Page::Processes | Page::Objects => monitor.inspect(),
         }
+        if is_due {
+            next_update = Instant::now() + INTERVAL;
+        }
     }
 }
 
-fn title(tab: usize, monitor: &Monitor) -> String {
-    let tabs = Page::ALL.iter().enumerate().map(|(index, view)| match index == tab {
-        true => format!("[{} {}]", index + 1, view.name()),
-        false => format!(" {} {} ", index + 1, view.name()),
+fn title(tab: usize, lines_below: usize) -> String {
+    let tabs = Page::ALL.iter().enumerate().map(|(index, page)| match index == tab {
+        true => format!("[{} {}]", index + 1, page.name()),
+        false => format!(" {} {} ", index + 1, page.name()),
     });
-    let (tabs, age) = (tabs.collect::<String>(), monitor.census_age().as_secs());
-    format!("{tabs}  arrows move, q quits  scanned {age}s ago")
+    let more = if lines_below > 0 { format!("  ↓ {lines_below} more") } else { String::new() };
+    format!("{}{more}  r rescans, q quits", tabs.collect::<String>())
 }

@@ -1,135 +1,102 @@
 //! A full-screen terminal, which is put back as it was however `top` ends.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
-use rustix::termios::{self, OptionalActions, Termios};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
-use signal_hook::iterator::backend::SignalDelivery;
-use signal_hook::iterator::exfiltrator::SignalOnly;
+use crossterm::event::{self, Event, KeyCode, KeyEvent};
+use crossterm::style::{Print, Stylize};
+use crossterm::terminal::{self, Clear, ClearType};
+use crossterm::{cursor, execute, queue};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// The alternate screen, no cursor, and no wrapping: the terminal itself cuts long lines, and
-/// it alone knows how wide each character is.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
-const DEFAULT_HEIGHT: usize = 24;
+/// For a terminal that reports no size.
+const DEFAULT_COLUMNS_AND_ROWS: (u16, u16) = (80, 24);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Key {
-    Quit,
-    Next,
-    Previous,
-    Number(usize),
-    Lines(isize),
-    Pages(isize),
+pub(super) struct Screen {
+    events: Receiver<Event>,
 }
 
-pub(super) struct Terminal {
-    original: Termios,
-    signals: SignalDelivery<UnixStream, SignalOnly>,
-}
-
-impl Terminal {
+impl Screen {
     pub(super) fn take_over() -> io::Result<Self> {
-        let (read, write) = UnixStream::pair()?;
-        let caught = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH];
-        let signals = SignalDelivery::with_pipe(read, write, SignalOnly, caught)?;
-        let terminal = Self { original: termios::tcgetattr(io::stdin())?, signals };
-        let mut raw = terminal.original.clone();
-        raw.make_raw();
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        send(ENTER)?;
-        Ok(terminal)
+        let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+        let (typed, events) = mpsc::channel();
+        let (screen, signalled) = (Self { events }, typed.clone());
+        terminal::enable_raw_mode()?;
+        execute!(
+            io::stdout(),
+            terminal::EnterAlternateScreen,
+            terminal::DisableLineWrap,
+            cursor::Hide
+        )?;
+        let quit = || Event::Key(KeyEvent::from(KeyCode::Char('q')));
+        thread::Builder::new()
+            .spawn(move || signals.forever().try_for_each(|_| signalled.send(quit())))?;
+        // On a thread, because the read never returns from a terminal that has hung up.
+        thread::Builder::new()
+            .spawn(move || while typed.send(event::read().unwrap_or_else(|_| quit())).is_ok() {})?;
+        Ok(screen)
     }
 
-    pub(super) fn height(&self) -> usize {
-        let rows = termios::tcgetwinsize(io::stdout()).map_or(0, |size| size.ws_row.into());
-        if rows == 0 { DEFAULT_HEIGHT } else { rows }
+    /// Columns and rows.
+    pub(super) fn size(&self) -> (usize, usize) {
+        let size = terminal::window_size().ok().map(|size| (size.columns, size.rows));
+        let (columns, rows) =
+            size.filter(|size| size.0 > 0 && size.1 > 0).unwrap_or(DEFAULT_COLUMNS_AND_ROWS);
+        (columns.into(), rows.into())
     }
 
-    pub(super) fn draw<'a>(
-        &self,
-        title: &str,
-        lines: impl Iterator<Item = &'a String>,
-    ) -> io::Result<()> {
-        let body: String = lines.map(|line| format!("\r\n{line}\x1b[K")).collect();
-        send(&format!("\x1b[H\x1b[7m{title}\x1b[0m\x1b[K{body}\x1b[J"))
+    pub(super) fn draw(&self, title: &str, lines: &[String]) -> io::Result<()> {
+        let ((columns, _), mut frame) = (self.size(), Vec::new());
+        // Clearing after a line that fills its row would erase the last letter.
+        let clear = Clear(ClearType::CurrentLine);
+        queue!(
+            frame,
+            cursor::MoveTo(0, 0),
+            clear,
+            Print(fitted(title, columns).as_ref().reverse())
+        )?;
+        for row in 0..self.size().1.saturating_sub(1) {
+            let line = lines.get(row).map_or("", String::as_str);
+            queue!(frame, Print("\r\n"), clear, Print(fitted(line, columns)))?;
+        }
+        io::stdout().write_all(&frame).and_then(|()| io::stdout().flush())
     }
 
     /// Returns early, and perhaps with nothing, after any key or a change of size.
-    pub(super) fn keys_until(&mut self, deadline: Instant) -> io::Result<Vec<Key>> {
-        let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-        let stdin = io::stdin();
-        let mut sources = [
-            PollFd::new(&stdin, PollFlags::IN),
-            PollFd::new(self.signals.get_read(), PollFlags::IN),
-        ];
-        match rustix::event::poll(&mut sources, timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        let has_input = !sources[0].revents().is_empty();
-        if self.signals.pending().any(|signal| signal != SIGWINCH) {
-            return Ok(vec![Key::Quit]);
-        }
-        let mut typed = [0; 256];
-        Ok(match has_input.then(|| rustix::io::read(&stdin, &mut typed)) {
-            None | Some(Err(Errno::INTR | Errno::AGAIN)) => Vec::new(),
-            // The terminal has gone.
-            Some(Ok(0) | Err(_)) => vec![Key::Quit],
-            Some(Ok(count)) => keys(&typed[..count]),
-        })
-    }
-}
-
-impl Drop for Terminal {
-    fn drop(&mut self) {
-        let _ = send(LEAVE);
-        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.original);
-    }
-}
-
-fn send(text: &str) -> io::Result<()> {
-    io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush())
-}
-
-fn keys(mut typed: &[u8]) -> Vec<Key> {
-    let mut keys = Vec::new();
-    while !typed.is_empty() {
-        // An escape sequence runs up to a letter or a tilde.
-        let length = match typed {
-            [0x1b, b'[' | b'O', rest @ ..] => {
-                rest.iter().position(|byte| *byte >= b'@').map_or(typed.len(), |end| end + 3)
-            }
-            _ => 1,
-        };
-        let key;
-        (key, typed) = typed.split_at(length);
-        keys.extend(match key {
-            b"q" | b"Q" | b"\x03" | b"\x04" => Some(Key::Quit),
-            b"\t" | [0x1b, _, b'C'] => Some(Key::Next),
-            [0x1b, _, b'D' | b'Z'] => Some(Key::Previous),
-            b"k" | [0x1b, _, b'A'] => Some(Key::Lines(-1)),
-            b"j" | [0x1b, _, b'B'] => Some(Key::Lines(1)),
-            b"\x1b[5~" => Some(Key::Pages(-1)),
-            b" " | b"\x1b[6~" => Some(Key::Pages(1)),
-            [digit @ b'1'..=b'9'] => Some(Key::Number(usize::from(digit - b'0'))),
+    pub(super) fn key_until(&self, deadline: Instant) -> Option<KeyEvent> {
+        match self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Event::Key(key)) => Some(key),
             _ => None,
-        });
+        }
     }
-    keys
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_digits_of_an_escape_sequence_are_not_keys() {
-        let typed = b"\x1b[1;5Q2\x1b[6~\x1bOA\x1b[3";
-        assert_eq!(keys(typed), [Key::Number(2), Key::Pages(1), Key::Lines(-1)]);
+impl Drop for Screen {
+    fn drop(&mut self) {
+        let _ = execute!(
+            io::stdout(),
+            cursor::Show,
+            terminal::EnableLineWrap,
+            terminal::LeaveAlternateScreen
+        );
+        let _ = terminal::disable_raw_mode();
     }
+}
+
+/// `line`, with a mark where it has to be cut.
+fn fitted(line: &str, columns: usize) -> Cow<'_, str> {
+    if line.width() <= columns {
+        return line.into();
+    }
+    let mut width = 0;
+    let fits = |letter: &char| {
+        width += letter.width().unwrap_or(0);
+        width < columns
+    };
+    line.chars().take_while(fits).chain(['…']).collect()
 }

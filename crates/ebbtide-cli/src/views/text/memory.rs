@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use ebbtide::Size;
+use ebbtide::{Size, Stats};
 use ebbtide_census::{Account, Category, Census, Item, Kind, Line, Place, Segment};
 
 use crate::survey::Survey;
@@ -94,9 +94,10 @@ pub(crate) fn every_row(survey: &Survey, category: Category, named: usize) -> (R
     }
     let row = |item: &Item| {
         let (label, note) = describe(survey, *item);
-        Row::new(census, &label, &note, |account| account.bytes(*item))
+        let whole = || vec![Row::new(census, &label, &note, |account| account.bytes(*item))];
+        tenant_rows(survey, *item).unwrap_or_else(whole)
     };
-    let mut parts: Vec<_> = items.iter().map(row).collect();
+    let mut parts: Vec<_> = items.iter().flat_map(row).collect();
     let rest = on_machine.iter().filter(|(item, _)| !items.contains(item)).count();
     if rest > 0 && category != Category::Free {
         let label = format!("{rest} {}", if items.is_empty() { "small" } else { "more" });
@@ -106,6 +107,39 @@ pub(crate) fn every_row(survey: &Survey, category: Category, named: usize) -> (R
         }));
     }
     (whole, parts)
+}
+
+/// If tenants share the store of `item`, a row for each. They divide its bytes as they report them.
+fn tenant_rows(survey: &Survey, item: Item) -> Option<Vec<Row>> {
+    let Item::Segment(index) = item else { return None };
+    let mut tenants =
+        survey.stats_of(&survey.census.segments[index]).filter(|all| all.len() > 1)?;
+    tenants.sort_by_key(|(_, stats)| Reverse(stats.backed_bytes));
+    let weight = |stats: &Stats| u128::from(stats.backed_bytes.max(1));
+    let (whole, mut before) = (tenants.iter().map(|(_, stats)| weight(stats)).sum::<u128>(), 0);
+    let rows = tenants.iter().map(|(store, stats)| {
+        let bounds = [before, before + weight(stats)];
+        before = bounds[1];
+        let note = format!(
+            "tenant {} at {}: {}",
+            shown(&stats.tenant),
+            shown(&store.socket),
+            states(stats)
+        );
+        Row::new(&survey.census, Kind::Store.name(), &note, |account| {
+            let [from, to] = bounds.map(|bound| u128::from(account.bytes(item)) * bound / whole);
+            (to - from).try_into().unwrap_or(0)
+        })
+    });
+    Some(rows.collect())
+}
+
+fn states(stats: &Stats) -> String {
+    let in_memory = format!("{} live, {} warm", Size(stats.live_bytes), Size(stats.warm_bytes));
+    match stats.spilled_bytes {
+        0 => in_memory,
+        bytes => format!("{in_memory}; {} spilled to disk", Size(bytes)),
+    }
 }
 
 fn describe_category(category: Category) -> (&'static str, &'static str) {
@@ -125,7 +159,7 @@ fn describe(survey: &Survey, item: Item) -> (String, String) {
     let (label, note) = match item {
         Item::Process(index) => {
             let process = &census.processes[index];
-            return (format!("pid {}", process.pid), brief(&process.command, COMMAND_CHARS));
+            return (format!("pid {}", process.pid), brief(process, COMMAND_CHARS));
         }
         Item::Segment(index) => {
             let segment = &census.segments[index];
@@ -157,13 +191,13 @@ fn describe_segment(survey: &Survey, segment: &Segment) -> String {
         (Place::RestOf(_), _) => return format!("files in {name} that are out of sight"),
         (_, []) if segment.kind == Kind::Orphan => "nobody has it open".into(),
         (_, []) => "no holder seen".into(),
-        (Place::Keeper { .. }, pids) => match survey.live_and_warm(segment) {
-            Some((live, warm)) => format!("{} live, {} warm", Size(live), Size(warm)),
-            None => format!("{}; gives no figures", counted(pids.len(), "process", "processes")),
+        (Place::Keeper { .. }, pids) => match survey.stats_of(segment).as_deref() {
+            Some([(_, stats)]) => states(stats),
+            _ => format!("{}; it did not answer", counted(pids.len(), "process", "processes")),
         },
         (_, [first, rest @ ..]) => {
             let process = survey.census.process(*first);
-            let command = process.map(|process| brief(&process.command, HOLDER_CHARS));
+            let command = process.map(|process| brief(process, HOLDER_CHARS));
             let more =
                 if rest.is_empty() { "".into() } else { format!(" and {} more", rest.len()) };
             format!("held by pid {first} ({}){more}", command.unwrap_or_default())

@@ -1,5 +1,6 @@
 //! A survey as lines that are safe for a terminal.
 
+pub(super) mod listed;
 mod memory;
 mod pages;
 
@@ -7,7 +8,7 @@ pub(super) use memory::{Row, blind_spots, every_row};
 pub(crate) use pages::Page;
 
 use crate::survey::Survey;
-use crate::survey::advice::largest_holders;
+use crate::survey::advice::{Advice, Step, largest_holders};
 use crate::survey::tools::readings;
 
 /// All that `explain` says.
@@ -22,7 +23,9 @@ pub(crate) fn explanation(survey: &Survey) -> Vec<String> {
     section("Not seen", blind_spots(&survey.census));
     let readings = readings(&survey.census).into_iter();
     section("Why other tools show what they do", readings.map(|line| line.to_string()).collect());
-    let advice = largest_holders(survey).into_iter();
-    section("To get memory back (nothing has been run)", advice.map(|a| a.to_string()).collect());
+    let Advice { steps, left_out } = largest_holders(survey);
+    let more = (left_out > 0).then(|| format!("and {left_out} smaller"));
+    let advice = steps.iter().map(Step::to_string).chain(more);
+    section("To get memory back (nothing has been run)", advice.collect());
     lines
 }

@@ -1,12 +1,13 @@
 //! The pages of `top`, as lines that are safe for a terminal.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use ebbtide::{Size, Stats};
 
-use super::memory;
+use super::{listed, memory};
 use crate::survey::{SeenStore, Survey};
-use crate::wording::{brief, joined, roughly, shown};
+use crate::wording::{brief, roughly, shown};
 
 const COMMAND_CHARS: usize = 200;
 
@@ -28,18 +29,24 @@ impl Page {
         }
     }
 
-    pub(crate) fn lines(self, survey: &Survey) -> Vec<String> {
+    pub(crate) fn lines(self, survey: &Survey, census_age: Duration) -> Vec<String> {
         match self {
-            Self::Memory => [stores(survey), vec![String::new()], memory::table(survey)].concat(),
-            Self::Processes => processes(survey),
-            Self::Objects => objects(survey),
+            Self::Memory => {
+                let heading = vec![
+                    String::new(),
+                    format!("The machine, as scanned {} ago", roughly(census_age)),
+                ];
+                [stores(survey), heading, memory::table(survey)].concat()
+            }
+            Self::Processes => [processes(survey), troubles(survey)].concat(),
+            Self::Objects => [objects(survey), troubles(survey)].concat(),
         }
     }
 }
 
 /// The stores that answer, each with the number by which the pages refer to it.
 fn answering(survey: &Survey) -> impl Iterator<Item = (String, &SeenStore, &Stats)> {
-    let stores = survey.stores.iter().filter_map(|store| Some((store, store.stats.as_ref().ok()?)));
+    let stores = survey.followed().filter_map(|store| Some((store, store.stats.as_ref().ok()?)));
     stores
         .zip(1..)
         .map(|((store, stats), at)| (format!("{at} {}", shown(&stats.tenant)), store, stats))
@@ -56,33 +63,31 @@ fn stores(survey: &Survey) -> Vec<String> {
             backed,
             limit,
             stats.objects.to_string(),
+            size(stats.spilled_bytes),
             size(stats.pinned_bytes),
             shown(&store.socket),
         ]
     };
-    let heading = ["TENANT", "LIVE", "WARM", "BACKED", "LIMIT", "OBJECTS", "PINNED", "STORE"];
+    let heading =
+        ["TENANT", "LIVE", "WARM", "BACKED", "LIMIT", "OBJECTS", "SPILLED", "PINNED", "STORE"];
     let rows: Vec<_> = answering(survey).map(row).collect();
-    let mut lines =
-        if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 6, rows) };
-    // A store of another user, whose keeper is not even in sight, is none of this one's business.
-    for store in survey.stores.iter().filter(|store| store.keeper_pid.is_some()) {
-        lines.extend(
-            store
-                .stats
-                .as_ref()
-                .err()
-                .map(|why| format!("{}: {}", shown(&store.socket), shown(why))),
-        );
-    }
-    lines
+    let lines =
+        if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 7, rows) };
+    [lines, troubles(survey)].concat()
+}
+
+fn troubles(survey: &Survey) -> Vec<String> {
+    let line = |store: &SeenStore| {
+        Some(format!("{}: {}", shown(&store.socket), shown(store.trouble()?.to_string())))
+    };
+    survey.followed().filter_map(line).collect()
 }
 
 fn processes(survey: &Survey) -> Vec<String> {
     let mut rows = Vec::new();
     for (tenant, store, _) in answering(survey) {
-        for member in &store.inventory.members {
-            let command =
-                survey.member(store, member.pid).map(|p| brief(&p.command, COMMAND_CHARS));
+        for member in store.members() {
+            let command = survey.member(store, member.pid).map(|p| brief(p, COMMAND_CHARS));
             let (pid, objects) = (member.pid.to_string(), member.objects.to_string());
             let row =
                 [tenant.clone(), pid, size(member.bytes), objects, command.unwrap_or_default()];
@@ -93,23 +98,25 @@ fn processes(survey: &Survey) -> Vec<String> {
 }
 
 fn objects(survey: &Survey) -> Vec<String> {
-    let mut rows = Vec::new();
+    let (mut rows, mut omissions) = (Vec::new(), Vec::new());
     for (tenant, store, _) in answering(survey) {
-        for object in &store.inventory.objects {
-            let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
+        for object in store.objects() {
             let row = [
                 tenant.clone(),
                 size(object.bytes),
                 roughly(object.age),
                 object.creator_pid.to_string(),
-                or_dash(joined(&object.holder_pids, ",")),
-                or_dash(object.name.as_ref().map(shown).unwrap_or_default()),
-                or_dash(object.origin.as_ref().map(shown).unwrap_or_default()),
+                listed::place(object).into(),
+                listed::holders(object),
+                listed::name(object),
+                listed::origin(object),
             ];
             rows.push((object.bytes, row));
         }
+        omissions.extend(listed::omission(store).map(|what| format!("{tenant}: {what}")));
     }
-    align(["TENANT", "SIZE", "AGE", "CREATOR", "HOLDERS", "NAME", "ORIGIN"], 3, largest_first(rows))
+    let heading = ["TENANT", "SIZE", "AGE", "CREATOR", "IN", "HOLDERS", "NAME", "ORIGIN"];
+    [align(heading, 3, largest_first(rows)), omissions].concat()
 }
 
 fn size(bytes: u64) -> String {

@@ -33,7 +33,7 @@ impl FromStr for Endpoint {
             host => host_name(host).map(String::from),
         };
         host.zip(port.parse().ok()).map(|(host, port)| Self { host, port }).ok_or_else(|| {
-            "write a port, such as 9100, or a host and a port, such as 0.0.0.0:9100 or [::1]:9100".into()
+            "write a port, such as 7380, or a host and a port, such as 0.0.0.0:7380 or [::1]:7380".into()
         })
     }
 }
@@ -103,8 +103,8 @@ mod tests {
 
     #[test]
     fn an_address_without_a_host_is_on_loopback() {
-        for text in ["9100", ":9100", " LocalHost:9100\n", "http://127.0.0.1:9100/"] {
-            assert_eq!(endpoint(text), Endpoint { host: "127.0.0.1".into(), port: 9100 });
+        for text in ["7380", ":7380", " LocalHost:7380\n", "http://127.0.0.1:7380/"] {
+            assert_eq!(endpoint(text), Endpoint { host: "127.0.0.1".into(), port: 7380 });
         }
         assert_eq!(endpoint("[::1]:0").host, "::1");
         for text in ["", "localhost", "70000", "::1", "[x]:1", "a b:1", "https://a:1", "a:-1"] {

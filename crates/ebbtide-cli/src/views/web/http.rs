@@ -32,7 +32,7 @@ pub(super) struct Response {
 }
 
 impl Response {
-    fn refusal(status: &'static str, why: &str) -> Self {
+    pub(super) fn refusal(status: &'static str, why: &str) -> Self {
         Self { status, content_type: "text/plain", body: format!("{why}\n") }
     }
 }
@@ -110,14 +110,18 @@ fn answer(
     let mut hosts =
         request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
     let host = hosts.next().filter(|_| hosts.next().is_none());
-    if !host.is_some_and(|host| endpoint.answers_to(&String::from_utf8_lossy(host.value))) {
+    let path = request.path.and_then(|target| target.split('?').next());
+    // Scrapers and probes come by any name, and get no command line or object's name.
+    let is_for_machines = matches!(path, Some("/metrics" | "/healthz"));
+    if !is_for_machines
+        && !host.is_some_and(|host| endpoint.answers_to(&String::from_utf8_lossy(host.value)))
+    {
         let why = "Unknown Host. Use an IP address, localhost, or the name given to --http.";
         return Response::refusal("403 Forbidden", why);
     }
     if !matches!(request.method, Some("GET" | "HEAD")) {
         return Response::refusal("405 Method Not Allowed", "The dashboard is read-only.");
     }
-    let path = request.path.and_then(|target| target.split('?').next());
     path.and_then(routes)
-        .unwrap_or_else(|| Response::refusal("404 Not Found", "Try / or /metrics."))
+        .unwrap_or_else(|| Response::refusal("404 Not Found", "Try /, /metrics or /healthz."))
 }

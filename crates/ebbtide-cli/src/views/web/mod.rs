@@ -93,15 +93,26 @@ fn respond(path: &str, state: &Mutex<State>) -> Option<Response> {
         "/" => ("text/html", include_str!("page.html").into()),
         "/page.css" => ("text/css", include_str!("page.css").into()),
         "/page.js" => ("text/javascript", include_str!("page.js").into()),
-        "/page.json" => {
+        "/dom.js" => ("text/javascript", include_str!("dom.js").into()),
+        "/page.json" | "/rescan.json" => {
             let mut state = lock(state);
+            if path == "/rescan.json" {
+                state.monitor.rescan();
+            }
             state.monitor.inspect();
             ("application/json", snapshot::to_json(&state.monitor, &state.timeline).to_string())
         }
         "/metrics" => {
-            let mut state = lock(state);
-            state.monitor.look();
-            ("text/plain; version=0.0.4", metrics::exposition(&state.monitor.survey))
+            let monitor = &mut lock(state).monitor;
+            monitor.look();
+            (
+                "text/plain; version=0.0.4",
+                metrics::exposition(&monitor.survey, monitor.census_age()),
+            )
+        }
+        "/healthz" if lock(state).monitor.is_healthy() => ("text/plain", "ok\n".into()),
+        "/healthz" => {
+            return Some(Response::refusal("503 Service Unavailable", "A store does not answer."));
         }
         _ => return None,
     };

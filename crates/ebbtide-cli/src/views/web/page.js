@@ -1,37 +1,21 @@
-// Names and command lines come from other programs. They enter the page only as text nodes.
+import { byId, html, keepingFocus, say, svg, table, update } from "./dom.js";
 
 const REFRESH_MS = 1000;
+const ANSWER_WITHIN_MS = 5000;
 const FIRST_ROWS = 5;
-const SERIES = ["live", "warm", "returned"];
+const SERIES = ["live", "warm", "spilled", "unknown", "returned"];
+const RARE_SERIES = ["spilled", "unknown"];
 
 /** The keys of the rows that are open, and of the lists that are shown in full. */
 const opened = new Set(["heap", "shared"]);
 let chosenSocket = null;
 let snapshot = null;
+let receivedAt = null;
+/** Whether the server has stopped answering, which leaves every figure as old as `receivedAt`. */
+let isLost = false;
 
-const byId = (id) => document.getElementById(id);
-
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
-
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS(byId("timeline").namespaceURI, tag), attributes, children);
 const swatch = (key) => html("span", { class: `swatch ${key}` });
-
-/** Changes only what differs, so that a selection, the focus and a click survive a refresh. */
-function update(parent, nodes) {
-  nodes.forEach((node, index) => {
-    const old = parent.childNodes[index];
-    if (!old) parent.append(node);
-    else if (old.cloneNode(false).isEqualNode(node.cloneNode(false))) update(old, [...node.childNodes]);
-    else old.replaceWith(node);
-  });
-  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
-}
+const lastHeard = () => `at ${receivedAt.toLocaleTimeString()}`;
 
 function size(bytes) {
   const power = Math.floor(Math.log2(Math.max(bytes, 1)) / 10);
@@ -43,15 +27,7 @@ function duration(seconds) {
   return `${Math.floor(seconds / unit)} ${name}`;
 }
 
-/** Each column is [heading, class], and each row is { cells, class }. */
-function table(id, columns, rows, whenEmpty) {
-  const line = (tag, { cells, class: kind = "" }) =>
-    html("tr", { class: kind }, ...cells.map((cell, at) => html(tag, { class: columns[at][1] }, ...[cell].flat())));
-  const lines = [line("th", { cells: columns.map(([heading]) => heading) }), ...rows.map((row) => line("td", row))];
-  update(byId(id), rows.length ? lines : [html("tr", {}, html("td", { class: "quiet text" }, whenEmpty))]);
-}
-
-const toggle = (key, ...label) => html("button", { "data-toggle": key, "aria-expanded": opened.has(key) }, ...label);
+const toggle = (key, ...label) => html("button", { id: `toggle ${key}`, "data-toggle": key, "aria-expanded": opened.has(key) }, ...label);
 
 /** The first few rows and one that reveals the others, which `summarise` describes. */
 function folded(key, items, toRow, summarise) {
@@ -59,7 +35,7 @@ function folded(key, items, toRow, summarise) {
   const [first, rest] = [items.slice(0, FIRST_ROWS), items.slice(FIRST_ROWS)];
   if (opened.has(key)) return [...items.map(toRow), { ...summarise([]), cells: [toggle(key, "fewer")] }];
   const summary = summarise(rest);
-  return [...first.map(toRow), { ...summary, cells: [toggle(key, "more"), ...summary.cells] }];
+  return [...first.map(toRow), { ...summary, cells: [toggle(key, `${rest.length} more`), ...summary.cells] }];
 }
 
 function drawBar(scope) {
@@ -95,13 +71,15 @@ function drawMemory() {
   ]);
   const swap = snapshot.swap ? `and ${size(snapshot.swap)} in swap` : "";
   rows.push({ class: "whole", cells: ["total", ...figures(snapshot.total), swap] });
-  table("memory", [["", ""], ...scopes.map((scope) => [scope, "figure"]), ["", "text"]], rows);
+  table("memory", [["", "lead"], ...scopes.map((scope) => [scope, "figure"]), ["", "text"]], rows);
   update(byId("unseen"), snapshot.unseen.map((text) => html("li", {}, `Not seen: ${text}`)));
 }
 
 function drawTimeline() {
   const points = snapshot.timeline;
-  const [left, right, top, bottom] = [64, 596, 10, 178];
+  const width = Math.round(byId("timeline").getBoundingClientRect().width);
+  byId("timeline").setAttribute("viewBox", `0 0 ${width} 200`);
+  const [left, right, top, bottom] = [64, width - 4, 10, 178];
   const span = Math.max(points[0].ago, 30);
   const level = (point, count) => SERIES.slice(0, count).reduce((sum, key) => sum + point[key], 0);
   const highest = Math.max(1 << 20, ...points.map((point) => level(point, SERIES.length)));
@@ -117,79 +95,100 @@ function drawTimeline() {
   update(byId("timeline"), [
     ...grid,
     ...SERIES.map((key, at) => svg("polygon", { class: key, points: [...edge(at + 1), ...edge(at).reverse()].join(" ") })),
-    svg("text", { x: left, y: bottom + 16 }, `${duration(span)} ago`),
-    svg("text", { x: right, y: bottom + 16, "text-anchor": "end" }, "now"),
+    svg("text", { x: left, y: bottom + 16 }, `${duration(span)} ${isLost ? "before" : "ago"}`),
+    svg("text", { x: right, y: bottom + 16, "text-anchor": "end" }, isLost ? lastHeard() : "now"),
   ]);
-  update(byId("now"), SERIES.map((key) => html("span", {}, swatch(key), `${key} ${size(points.at(-1)[key])}`)));
+  const present = SERIES.filter((key) => !RARE_SERIES.includes(key) || points.some((point) => point[key]));
+  const legend = present.map((key) => html("span", {}, swatch(key), `${key} ${size(points.at(-1)[key])}`));
+  update(byId("now"), isLost ? [html("span", {}, `Last seen ${lastHeard()}:`), ...legend] : legend);
 }
 
 function drawStores() {
   const stores = snapshot.stores.toSorted((a, b) => a.socket.localeCompare(b.socket));
   const chosen = stores.find(({ socket }) => socket === chosenSocket) ?? stores[0];
   chosenSocket = chosen?.socket;
-  const figures = ["live", "warm", "limit"];
-  const rows = stores.map(({ socket, stats }) => ({
-    class: socket === chosenSocket ? "chosen" : "",
-    cells: [
-      html("button", { "data-socket": socket, "aria-expanded": socket === chosenSocket }, stats.tenant),
-      ...figures.map((key) => size(stats[`${key}_bytes`])),
-      stats.objects,
-      socket,
-    ],
-  }));
-  const columns = [["tenant", ""], ...[...figures, "objects"].map((key) => [key, "figure"]), ["socket", "text"]];
-  table("stores", columns, rows, "No store answers.");
-  byId("store").hidden = !chosen;
-  if (chosen) drawStore(chosen);
+  const bytes = (key) => [key, (stats) => stats[`${key}_bytes`], size];
+  const count = (key) => [key, (stats) => stats[key], String];
+  const isInUse = ([, figure]) => stores.some(({ stats }) => stats && figure(stats));
+  const rare = [bytes("spilled"), bytes("reserve")].filter(isInUse);
+  const figures = [bytes("live"), bytes("warm"), bytes("limit"), count("objects"), ...rare];
+  const row = ({ socket, tenant, stats, trouble, age }) => {
+    const attributes = { id: `store ${socket}`, "data-socket": socket, "aria-expanded": socket === chosenSocket };
+    const where = age > 2 ? `${socket} (${duration(age)} ago)` : socket;
+    const rest = stats ? [...figures.map(([, figure, spell]) => spell(figure(stats))), where] : [`${socket}: ${trouble}`];
+    return {
+      class: `${socket === chosenSocket ? "chosen" : ""} ${stats ? "" : "silent"}`,
+      cells: [html("button", attributes, tenant ?? "unknown"), ...rest],
+    };
+  };
+  const columns = [["tenant", "lead"], ...figures.map(([key]) => [key, "figure"]), ["socket", "text"]];
+  table("stores", columns, stores.map(row), "No store is running.");
+  byId("store").hidden = !chosen?.stats;
+  if (chosen?.stats) drawStore(chosen);
 }
 
-function drawStore({ members, objects }) {
+function drawStore({ members, objects, omission }) {
   const plain = () => ({ cells: [] });
-  const memberRow = (member) => ({ cells: [member.pid, size(member.bytes), member.objects, member.command ?? ""] });
+  const memberRow = (member) => ({
+    cells: [member.pid, size(member.bytes), member.objects, member.command ?? "not in the last scan"],
+  });
   table(
     "members",
     [["pid", "figure"], ["holds", "figure"], ["objects", "figure"], ["command", "text"]],
     folded("all members", members, memberRow, plain),
     "No process is connected.",
   );
-  const objectRow = (object) => ({
-    cells: [
-      size(object.bytes),
-      duration(object.age_seconds),
-      object.creator_pid,
-      object.holder_pids.join(", ") || "–",
-      object.name ?? "–",
-      object.origin ?? "–",
-    ],
-  });
-  table(
-    "objects",
-    [["size", "figure"], ["age", "figure"], ["creator", "figure"], ["holders", "text"], ["name", "text"], ["origin", "text"]],
-    folded("all objects", objects, objectRow, plain),
-    "It holds no object.",
-  );
+  const anyHas = (key, usual) => objects.some((object) => object[key] !== usual);
+  const columns = [
+    ["size", "figure", ({ bytes }) => size(bytes)],
+    anyHas("place", "memory") && ["in", "", ({ place }) => place],
+    ["age", "figure", ({ age }) => duration(age)],
+    ["creator", "figure", ({ creator }) => creator],
+    ["holders", "pids", ({ holders }) => holders],
+    ["name", "text", ({ name }) => name],
+    anyHas("origin", "-") && ["origin", "text", ({ origin }) => origin],
+  ].filter(Boolean);
+  const objectRow = (object) => ({ cells: columns.map(([, , cell]) => cell(object)) });
+  table("objects", columns, folded("all objects", objects, objectRow, plain), omission ? "" : "It holds no object.");
+  say("omission", omission && `Note: ${omission}.`);
+}
+
+function drawAdvice() {
+  const rows = snapshot.advice.map((cells) => ({ cells }));
+  if (snapshot.more_advice) rows.push({ cells: [`and ${snapshot.more_advice} smaller`] });
+  const columns = [["frees", "figure"], ["command", "code"], ["", "text"]];
+  // A command may by now end some other process.
+  if (isLost) table("advice", columns, [], "There is no advice from old figures.");
+  else table("advice", columns, rows, "Nothing large can be freed by one command.");
 }
 
 function draw() {
-  update(byId("host"), [new Text(snapshot.host)]);
-  drawMemory();
-  drawTimeline();
-  drawStores();
-  const advice = snapshot.advice.map(([bytes, command, effect]) => ({ cells: [size(bytes), command, effect] }));
-  table("advice", [["frees", "figure"], ["command", "code"], ["", "text"]], advice, "No holder is large.");
-  const tools = snapshot.tools.map(([tool, bytes, why]) => ({ cells: [tool, size(bytes), why] }));
-  table("tools", [["tool", ""], ["shows", "figure"], ["", "text"]], tools);
+  document.body.classList.toggle("lost", isLost);
+  const since = receivedAt ? ` These figures are as they were ${lastHeard()}.` : "";
+  say("status", isLost ? `No answer: the server has stopped or ended.${since}` : "Live");
+  if (!snapshot) return;
+  keepingFocus(() => {
+    say("host", snapshot.host);
+    say("age", isLost ? `scanned before ${receivedAt.toLocaleTimeString()}` : `scanned ${duration(snapshot.age)} ago`);
+    drawMemory();
+    drawTimeline();
+    drawStores();
+    drawAdvice();
+    const tools = snapshot.tools.map(([tool, bytes, why]) => ({ cells: [tool, size(bytes), why] }));
+    table("tools", [["tool", "lead"], ["shows", "figure"], ["", "text"]], tools);
+  });
 }
 
-async function refresh() {
-  if (!document.hidden) {
-    const fresh = await fetch("page.json").then((response) => response.json()).catch(() => null);
-    byId("status").className = fresh ? "" : "lost";
-    byId("status").textContent = fresh ? `scanned ${fresh.age} s ago` : "No answer. These figures are old.";
-    snapshot = fresh ?? snapshot;
-    if (fresh) draw();
-  }
+async function refresh(route) {
+  // A stopped server takes the connection and never answers.
+  const answer = fetch(route, { signal: AbortSignal.timeout(ANSWER_WITHIN_MS) });
+  const fresh = await answer.then((response) => response.json()).catch(() => null);
+  isLost = !fresh;
+  if (fresh) [snapshot, receivedAt] = [fresh, new Date()];
+  draw();
 }
+
+byId("rescan").addEventListener("click", () => refresh("rescan.json"));
 
 document.addEventListener("click", ({ target }) => {
   const { toggle: key, socket } = target.closest("button")?.dataset ?? {};
@@ -197,10 +196,14 @@ document.addEventListener("click", ({ target }) => {
   if (key !== undefined && !opened.delete(key)) opened.add(key);
   chosenSocket = socket ?? chosenSocket;
   draw();
-  document.querySelector(`[data-toggle="${key}"]`)?.focus();
 });
 
+addEventListener("resize", () => snapshot && drawTimeline());
+
+// A tab that was hidden has not been kept up to date.
+document.addEventListener("visibilitychange", () => document.hidden || refresh("page.json"));
+
 for (;;) {
-  await refresh();
+  if (!document.hidden) await refresh("page.json");
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
 }

@@ -1,15 +1,18 @@
-//! What the page draws. It is served with the page, and so may change with it.
+//! What the page draws. It is served with the page, and so may change with it. Its text has
+//! been made inert, since a browser too obeys the characters that reverse a line.
 
+use ebbtide::internal::{ListedMember, ListedObject};
 use ebbtide_census::Category;
 use serde_json::{Value, json};
 
 use super::timeline::Timeline;
 use crate::survey::monitor::Monitor;
-use crate::survey::{advice, tools};
-use crate::views::json;
-use crate::views::text::{self, Row};
+use crate::survey::{SeenStore, Survey, advice, tools};
+use crate::views::text::{self, Row, listed};
+use crate::wording::{brief, shown};
 
 const HOLDERS_NAMED: usize = 100;
+const COMMAND_CHARS: usize = 256;
 
 pub(super) fn to_json(monitor: &Monitor, timeline: &Timeline) -> Value {
     let (survey, census) = (&monitor.survey, &monitor.survey.census);
@@ -21,7 +24,7 @@ pub(super) fn to_json(monitor: &Monitor, timeline: &Timeline) -> Value {
         entry["parts"] = parts.iter().map(row).collect();
         entry
     });
-    let advice = advice::largest_holders(survey).into_iter();
+    let advice = advice::largest_holders(survey);
     let readings = tools::readings(census).into_iter();
     json!({
         "host": rustix::system::uname().nodename().to_string_lossy(),
@@ -34,9 +37,42 @@ pub(super) fn to_json(monitor: &Monitor, timeline: &Timeline) -> Value {
         "swap": census.machine.totals.swap.used_bytes,
         "categories": categories,
         "unseen": text::blind_spots(census),
-        "advice": Value::from_iter(advice.map(|way| json!([way.bytes, way.command, way.effect]))),
+        "advice": Value::from_iter(advice.steps.iter().map(|step| json!([step.gain(), step.command, step.effect]))),
+        "more_advice": advice.left_out,
         "tools": Value::from_iter(readings.map(|r| json!([r.tool.trim(), r.used_bytes, r.reason]))),
-        "stores": json::stores(survey),
+        "stores": Value::from_iter(survey.followed().filter_map(|seen| store(survey, seen))),
         "timeline": timeline.to_json(survey),
+    })
+}
+
+fn store(survey: &Survey, store: &SeenStore) -> Option<Value> {
+    if store.stats.is_err() {
+        store.trouble()?;
+    }
+    let member = |member: &ListedMember| {
+        let command = survey.member(store, member.pid).map(|process| brief(process, COMMAND_CHARS));
+        json!({ "pid": member.pid, "command": command, "bytes": member.bytes, "objects": member.objects })
+    };
+    Some(json!({
+        "socket": shown(&store.socket),
+        "tenant": store.last_stats.as_ref().map(|stats| shown(&stats.tenant)),
+        "stats": store.stats.as_ref().ok(),
+        "age": store.asked_at.elapsed().as_secs(),
+        "trouble": store.trouble().map(|why| shown(why.to_string())),
+        "members": Value::from_iter(store.members().iter().map(member)),
+        "objects": Value::from_iter(store.objects().iter().map(object)),
+        "omission": listed::omission(store),
+    }))
+}
+
+fn object(object: &ListedObject) -> Value {
+    json!({
+        "name": listed::name(object),
+        "bytes": object.bytes,
+        "age": object.age.as_secs(),
+        "place": listed::place(object),
+        "creator": object.creator_pid,
+        "holders": listed::holders(object),
+        "origin": listed::origin(object),
     })
 }

@@ -1,14 +1,21 @@
 //! Asking the kernel for just a process's shared mappings, from Linux 6.11. Printing `maps`
-//! costs as much as all the rest of a scan, and most of it is libraries.
+//! costs as much as all the rest of a census, and most of it is libraries.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
-use crate::mappings::Mapping;
+/// A range of a process's addresses, and the file that it shows.
+pub struct FileMapping<'a> {
+    pub range: Range<u64>,
+    pub device: fs::Dev,
+    pub inode: u64,
+    pub path: &'a [u8],
+}
 
 /// The kernel's `struct procmap_query`.
 #[repr(C)]
@@ -33,21 +40,21 @@ const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
 const SHARED: u64 = 0x08;
 const COVERING_OR_NEXT: u64 = 0x10;
 const FILE_BACKED: u64 = 0x20;
-const MAX_PATH_BYTES: usize = 4096;
+const MAX_PATH_BYTES: u32 = 4096;
 
-/// Fails on an older kernel, and may fail after some visits.
-pub(crate) fn for_each_shared(
+/// `home` is the process's directory in `/proc`. Fails on an older kernel, and may fail after some visits.
+pub fn for_each_shared_mapping(
     home: BorrowedFd<'_>,
-    mut visit: impl FnMut(Mapping<'_>),
+    mut visit: impl FnMut(FileMapping<'_>),
 ) -> Result<()> {
     let maps = fs::openat(home, "maps", OFlags::CLOEXEC, Mode::empty())?;
-    let (mut address, mut name) = (0, [0u8; MAX_PATH_BYTES]);
+    let (mut address, mut name) = (0, [0u8; MAX_PATH_BYTES as usize]);
     loop {
         let mut query = Query {
             size: size_of::<Query>() as u64,
             flags: SHARED | COVERING_OR_NEXT | FILE_BACKED,
             address,
-            name_bytes: name.len() as u32,
+            name_bytes: MAX_PATH_BYTES,
             name_address: name.as_mut_ptr().expose_provenance() as u64,
             ..Query::default()
         };
@@ -62,7 +69,7 @@ pub(crate) fn for_each_shared(
             return Err(Errno::NOTTY);
         }
         address = query.end;
-        visit(Mapping {
+        visit(FileMapping {
             range: query.start..query.end,
             device: fs::makedev(query.major, query.minor),
             inode: query.inode,
