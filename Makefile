@@ -12,7 +12,7 @@ AREAS := $(sort $(patsubst tests/%/,test-%,$(dir $(wildcard tests/*/test_*.py)))
 PROFILE ?= dev
 TESTED := .venv/installed-$(PROFILE)
 
-.PHONY: demo test test-others test-rust test-model $(AREAS) soak soak-guards fuzz packages \
+.PHONY: demo test test-others test-rust test-model $(AREAS) soak soak-guards ray-soak ray-soak-guards fuzz packages \
 	lint lint-rust lint-python lint-imports bench gpu kubernetes wheel static dist install clean
 .NOTPARALLEL:
 
@@ -69,7 +69,7 @@ $(filter-out test-store test-command,$(AREAS)): .venv/dev
 test-loaders: .venv/oldest/installed
 test-k8s: .venv/pathways/installed
 test-compat: wheel
-test-ray: .venv/old-ray/installed
+test-ray: .venv/old-ray/installed .venv/middle-ray/installed
 # Several clusters at once would miss Ray's own deadlines.
 test-ray: JOBS = 0
 
@@ -80,7 +80,19 @@ soak: install .venv/dev
 soak-guards: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m soak.teeth $(ONLY)
 
-packages: .venv/dev .venv/oldest/installed .venv/old-ray/installed .venv/pathways/installed
+# For instance: make ray-soak ARGS="--seed 7 --rounds 60"
+RAY_SOAK = $(BIN)/python tests/ray/programs/store_soak.py $(or $(ARGS),--rounds 120)
+RAY_BOX = RAY_TMPDIR=$$(mktemp -d) scripts/boxed
+ray-soak: install .venv/dev
+	$(RAY_BOX) $(BIN)/ebbtide run --ray --retain 0 -- $(RAY_SOAK)
+
+# The same must fail if no margin is left around the objects.
+ray-soak-guards: .venv/dev
+	cargo rustc --locked -p ebbtide-preload --profile preload --crate-type cdylib \
+		--features without-ray-margin -- --cfg preloaded -C link-arg=-nostartfiles -l c
+	! $(RAY_BOX) env EBBTIDE_RAY=0 LD_PRELOAD=$(abspath target/preload/libebbtide_preload.so) $(RAY_SOAK)
+
+packages: .venv/dev .venv/oldest/installed .venv/old-ray/installed .venv/middle-ray/installed .venv/pathways/installed
 
 lint: lint-rust lint-python
 
@@ -155,11 +167,16 @@ install: .venv/installed-release
 	$(INSTALL) --target $(@D) -r $<
 	touch $@
 
-# For `ray trim`. It shares the current Ray's dependencies, and has no wheel after Python 3.11.
+# For `run --ray` and `ray trim`. It shares the current Ray's dependencies, and has no wheel after Python 3.11.
 # It needs `pkg_resources`, which setuptools has since dropped.
 .venv/old-ray/installed: | .venv/tools
 	mkdir -p $(@D)
 	-$(INSTALL) --no-deps --target $(@D) ray==2.9.3 setuptools==69.5.1
+	touch $@
+
+.venv/middle-ray/installed: | .venv/tools
+	mkdir -p $(@D)
+	-$(INSTALL) --no-deps --target $(@D) ray==2.47.1
 	touch $@
 
 # Apart, because it brings JAX, which Grain would then load in every test.

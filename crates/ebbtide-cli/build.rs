@@ -12,6 +12,7 @@ const OUTER_ONLY: [&str; 3] = ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WO
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../ebbtide-preload");
+    println!("cargo::rerun-if-changed=../ebbtide-retention");
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);
     // One build serves every profile, so it lies at the top of the outer target folder.
     let top = out.ancestors().take(6).find(|folder| folder.join("CACHEDIR.TAG").exists());

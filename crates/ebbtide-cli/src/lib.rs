@@ -5,7 +5,6 @@
 mod commands;
 mod failure;
 mod output;
-#[allow(dead_code, reason = "no flag loads it yet")]
 mod preload;
 mod survey;
 mod views;

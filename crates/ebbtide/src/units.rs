@@ -62,6 +62,18 @@ pub enum Retain {
     Forever,
 }
 
+impl Retain {
+    /// The time in milliseconds, unless it adapts.
+    #[doc(hidden)]
+    pub fn fixed_ms(self) -> Option<u64> {
+        match self {
+            Self::Adaptive => None,
+            Self::For(duration) => Some(millis(duration)),
+            Self::Forever => Some(u64::MAX),
+        }
+    }
+}
+
 impl FromStr for Retain {
     type Err = Error;
 

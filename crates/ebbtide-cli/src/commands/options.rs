@@ -30,7 +30,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn config(&self) -> Config {
-        let config = Config::default().retain(self.retain.unwrap_or_default());
+        let config = Config::default().retain(self.retain());
         let config = self.spill_dir.iter().fold(config, Config::spill_dir);
         let config = self.spill_limit.into_iter().fold(config, Config::spill_limit);
         self.limit.into_iter().fold(config, Config::limit)
@@ -38,6 +38,10 @@ impl Settings {
 
     pub(crate) fn cautions(&self) -> Vec<String> {
         cautions::about(self.limit, self.spill_dir.as_deref())
+    }
+
+    pub(crate) fn retain(&self) -> Retain {
+        self.retain.unwrap_or_default()
     }
 
     pub(crate) fn are_given(&self) -> bool {

@@ -21,9 +21,11 @@ use summary::{SUMMARY_VARIABLE, Summary};
 use super::cautions;
 use super::options::Settings;
 use crate::failure::Failure;
+use crate::preload;
 use crate::survey::promptly;
 use crate::views::web::{self, Endpoint};
 
+const RAY_VARIABLE: &str = "EBBTIDE_RAY";
 const PIN_VARIABLE: &str = "EBBTIDE_PIN";
 const PIN_LIMIT_VARIABLE: &str = "EBBTIDE_PIN_LIMIT";
 
@@ -40,6 +42,9 @@ pub(crate) struct Options {
     /// Pin a loader's batches for CUDA in place, with no copy (unverified on a GPU)
     #[arg(long)]
     pin: bool,
+    /// Have the Ray nodes that the job starts return their object stores' idle memory
+    #[arg(long)]
+    ray: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -85,6 +90,11 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
         command.env(PIN_VARIABLE, "1");
     } else {
         command.env_remove(PIN_VARIABLE);
+    }
+    if options.ray {
+        preload::inject(&mut command)?;
+        let fixed_ms = options.settings.retain().fixed_ms();
+        command.env(RAY_VARIABLE, fixed_ms.map_or("adaptive".into(), |ms| ms.to_string()));
     }
     let source = command.exec();
     report_attachment(watcher.as_bytes());

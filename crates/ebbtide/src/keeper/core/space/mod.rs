@@ -3,13 +3,12 @@
 //! Every byte is granted, warm, cold, or on its way to being punched. Cold memory is whole pages.
 
 mod ages;
-mod retention;
 mod warm;
 
 use std::ops::Range;
 
 use ages::Ages;
-use retention::Retention;
+use ebbtide_retention::Retention;
 use warm::Warm;
 
 use super::host::Millis;
@@ -58,7 +57,7 @@ impl Space {
             ages: Ages::default(),
             doubtful: Runs::default(),
             repeated: Runs::default(),
-            retention: Retention::new(retain),
+            retention: Retention::new(retain.fixed_ms()),
             to_punch: Vec::new(),
             returning_bytes: 0,
             reach: 0,
@@ -229,7 +228,7 @@ impl Space {
     }
 
     pub(super) fn set_retain(&mut self, retain: Retain) {
-        self.retention.set(retain);
+        self.retention.set(retain.fixed_ms());
     }
 
     pub(super) fn forget_demand(&mut self) {

@@ -3,12 +3,17 @@
 //! Memory that expires leaves a *ghost*. When cold memory is then needed, or old warm memory is
 //! reused, the demand has returned after a gap, and a *lesson* says to keep that much for twice
 //! the gap. Each return teaches anew, and lessons that are not repeated fade.
+//!
+//! The keeper and `run --ray` both use it, and the second has no standard library.
 
-use std::collections::VecDeque;
+#![no_std]
 
-use super::super::host::Millis;
-use crate::Retain;
-use crate::units::millis;
+extern crate alloc;
+
+use alloc::collections::VecDeque;
+
+/// A time on a monotonic clock, or a duration.
+pub type Millis = u64;
 
 const BASE_MS: Millis = 2_000;
 /// Just under the promised minute, since a release is noticed and acted on a tick late.
@@ -31,8 +36,9 @@ struct Lesson {
     keep_ms: Millis,
 }
 
+/// What has been learned of one store.
 #[derive(Debug)]
-pub(super) struct Retention {
+pub struct Retention {
     base_ms: Millis,
     learns: bool,
     ghosts: VecDeque<Ghost>,
@@ -40,41 +46,40 @@ pub(super) struct Retention {
 }
 
 impl Retention {
-    pub(super) fn new(retain: Retain) -> Self {
+    /// Keeps memory for `fixed_ms`, or with `None` learns how long.
+    pub fn new(fixed_ms: Option<Millis>) -> Self {
         let (ghosts, lessons) = Default::default();
         let mut retention = Self { base_ms: 0, learns: false, ghosts, lessons };
-        retention.set(retain);
+        retention.set(fixed_ms);
         retention
     }
 
-    pub(super) fn is_set_long(&self) -> bool {
+    pub fn is_set_long(&self) -> bool {
         self.base_ms > BASE_MS
     }
 
-    pub(super) fn set(&mut self, retain: Retain) {
-        (self.base_ms, self.learns) = match retain {
-            Retain::Adaptive => (BASE_MS, true),
-            Retain::For(duration) => (millis(duration), false),
-            Retain::Forever => (Millis::MAX, false),
-        };
+    /// As in [`Self::new`].
+    pub fn set(&mut self, fixed_ms: Option<Millis>) {
+        (self.base_ms, self.learns) = (fixed_ms.unwrap_or(BASE_MS), fixed_ms.is_none());
         if !self.learns {
             self.forget();
         }
     }
 
     /// How long all freed memory is kept.
-    pub(super) fn base_ms(&self) -> Millis {
+    pub fn base_ms(&self) -> Millis {
         self.base_ms
     }
 
     /// How much may stay once it has been idle for `idle_ms`, which is past the base time.
-    pub(super) fn allowance_bytes(&self, now: Millis, idle_ms: Millis) -> u64 {
+    pub fn allowance_bytes(&self, now: Millis, idle_ms: Millis) -> u64 {
         let fresh = self.lessons.iter().filter(|lesson| now < lesson.began + FADE_MS);
         let lasting = fresh.filter(|lesson| idle_ms < lesson.keep_ms);
         lasting.map(|lesson| lesson.bytes).max().unwrap_or(0)
     }
 
-    pub(super) fn note_expired(&mut self, bytes: u64, used_at: Millis) {
+    /// Warm memory has been returned.
+    pub fn note_expired(&mut self, bytes: u64, used_at: Millis) {
         match self.ghosts.back_mut() {
             Some(last) if last.used_at.abs_diff(used_at) < MERGE_MS => last.bytes += bytes,
             _ => self.ghosts.push_back(Ghost { used_at, bytes }),
@@ -82,7 +87,8 @@ impl Retention {
         self.ghosts.retain(|ghost| used_at < ghost.used_at + LONGEST_MS);
     }
 
-    pub(super) fn note_cold(&mut self, now: Millis, mut bytes: u64) {
+    /// Memory has had to be backed.
+    pub fn note_cold(&mut self, now: Millis, mut bytes: u64) {
         while bytes > 0
             && let Some(Ghost { used_at, bytes: ghost_bytes }) = self.ghosts.pop_back()
         {
@@ -95,7 +101,8 @@ impl Retention {
         }
     }
 
-    pub(super) fn note_reused(&mut self, now: Millis, bytes: u64, used_at: Millis) {
+    /// Warm memory is in use again.
+    pub fn note_reused(&mut self, now: Millis, bytes: u64, used_at: Millis) {
         let gap_ms = now.saturating_sub(used_at);
         if !self.learns || !(BASE_MS..=LONGEST_MS).contains(&gap_ms) {
             return;
@@ -111,7 +118,8 @@ impl Retention {
         }
     }
 
-    pub(super) fn forget(&mut self) {
+    /// Drops all that was learned.
+    pub fn forget(&mut self) {
         self.ghosts.clear();
         self.lessons.clear();
     }

@@ -1,0 +1,38 @@
+//! What the raylet tells the world: a line when it stands down, and its figures for `explain`.
+
+use core::fmt::Write;
+
+use rustix::fd::{BorrowedFd, OwnedFd};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io;
+
+use super::doubt::Doubt;
+use crate::sys::text::Text;
+
+/// A memory file that readers find among the raylet's descriptors, for as long as it acts.
+/// It has three little-endian words: the store's inode, and its live and returned bytes.
+pub(super) struct Figures {
+    file: OwnedFd,
+    inode: u64,
+}
+
+impl Figures {
+    pub(super) fn new(inode: u64) -> Result<Self, Doubt> {
+        let file = memfd_create(c"ebbtide-ray-1", MemfdFlags::CLOEXEC);
+        Ok(Self { file: file.map_err(|error| Doubt::Kernel("make a memory file", error))?, inode })
+    }
+
+    pub(super) fn publish(&self, live_bytes: u64, returned_bytes: u64) {
+        let words = [self.inode, live_bytes, returned_bytes].map(u64::to_le_bytes);
+        let _ = io::pwrite(&self.file, words.as_flattened(), 0);
+    }
+}
+
+pub(super) fn say(doubt: &Doubt) {
+    let Ok(mut line) = Text::<256>::of(&[]) else { return };
+    let _ =
+        writeln!(line, "ebbtide: --ray leaves this node as it is, keeping its memory: {doubt}.");
+    #[allow(unsafe_code)]
+    // SAFETY: Ray gives a raylet a standard error, and replaces but never closes it.
+    let _ = io::write(unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) }, line.bytes());
+}

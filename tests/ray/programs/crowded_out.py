@@ -1,0 +1,37 @@
+"""Something else takes the room in /dev/shm that Ray has given back."""
+
+import contextlib
+import os
+import shutil
+
+import numpy as np
+import ray
+from local_node import MIB, raylet, start, wait_to_hold
+
+
+def fill_all_but(free_bytes):
+    with open("/dev/shm/neighbour", "w") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage("/dev/shm").free - free_bytes)
+
+
+def is_stored(mib):
+    with contextlib.suppress(ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError):
+        assert ray.get(ray.put(np.ones(mib * MIB, "u1"))).all()
+        return True
+    return False
+
+
+os.environ["RAY_oom_grace_period_s"] = "1"  # noqa: SIM112
+start(128)
+first = raylet()
+kept = ray.get(ray.put(np.arange(MIB)))
+assert is_stored(80)
+# With no room at all, even the allocator's own write past the object finds no page.
+for free_bytes in (0, 4 * MIB):
+    wait_to_hold(9 * MIB)
+    fill_all_but(free_bytes)
+    assert not is_stored(40)
+    os.remove("/dev/shm/neighbour")
+    assert is_stored(40) and is_stored(60)
+assert np.array_equal(kept, np.arange(MIB)) and raylet() == first
+print("right")

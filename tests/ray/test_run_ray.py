@@ -1,0 +1,114 @@
+"""`ebbtide run --ray`: a stock Ray that returns its store's idle memory."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+
+from planting import in_a_box
+from support import EBBTIDE, MIB, PATIENCE, ROOT, boxed, eventually, need, run, started
+
+PROGRAMS = Path(__file__).with_name("programs")
+RAYLET = Path(ray.__file__).with_name("core") / "src/ray/raylet/raylet"
+STOOD_DOWN = "ebbtide: --ray leaves this node as it is"
+
+
+@pytest.fixture
+def environment():
+    # Ray puts sockets below it, so pytest's own directory would be too long.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+        yield {"RAY_TMPDIR": directory, "RAY_enable_metrics_collection": "0"}
+
+
+def under_ray(program, *arguments, env, shm="8g"):
+    launcher = [*boxed(shm), EBBTIDE, "run", "--ray", "--retain", "0", "--"]
+    result = run([*launcher, sys.executable, PROGRAMS / program, *arguments], env=env)
+    return result.stdout.splitlines()[-1], result.stderr
+
+
+@pytest.mark.parametrize("folder", ["old-ray", "middle-ray", None])
+def test_a_soak_finds_no_wrong_byte_and_leaves_only_live_pages(environment, folder):
+    if folder:
+        need((ROOT / ".venv" / folder / "ray").exists(), "older Rays, and so Python 3.11")
+        environment["PYTHONPATH"] = str(ROOT / ".venv" / folder)
+    output, said = under_ray("store_soak.py", env=environment)
+    report = json.loads(output)
+    assert report["ray"] == {"old-ray": "2.9.3", "middle-ray": "2.47.1", None: "2.61.0"}[folder]
+    assert report["spilled_bytes"] and report["kills"] and report["has_jemalloc"]
+    assert STOOD_DOWN not in said
+
+
+def test_a_full_dev_shm_is_rays_own_error_and_no_bus_error(environment):
+    assert under_ray("crowded_out.py", env=environment, shm="200m")[0] == "right"
+
+
+@pytest.mark.parametrize("cause", ["preallocated", "on disk"])
+def test_a_store_that_is_not_ours_to_touch_is_left_alone(environment, cause):
+    if cause == "preallocated":
+        environment["RAY_preallocate_plasma_memory"] = "1"
+    arguments = [ROOT / ".venv"] if cause == "on disk" else []
+    report = json.loads(under_ray("left_alone.py", *arguments, env=environment)[0])
+    assert report["said"].count(STOOD_DOWN) == 1 and cause in report["said"]
+    assert not report["is_sweeping"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"\x002.61.0\0", b"\x002.62.0\0", "tested on Ray 2.9 to 2.61, and this is 2.62.0"),
+        (b"_ZTVN6plasma15PlasmaAllocatorE", b"_ZTVN6plasma15PlasmaAllocatoRE", "lacks the symbol"),
+        (b"_ZN6plasma12mmap_recordsE\0", b"plasmaPhysicalPageTrimmer\0", "trims its store itself"),
+        # The names change places, so that each slot points to another function than it should.
+        (b"PlasmaAllocator9AllocatedEv\0", b"PlasmaAllocator9AllocatedEv\0", "not laid out"),
+    ],
+    ids=["version", "symbol", "own trimming", "slots"],
+)
+def test_an_unfamiliar_raylet_runs_as_stock(tmp_path, old, new, cause):
+    program = RAYLET.read_bytes()
+    if old == new:
+        ours, theirs = b"_ZNK6plasma15" + old, b"_ZN6plasma15PlasmaAllocatorC2ERKSsS2_bl\0"
+        program = program.replace(ours, b"X" + ours[1:]).replace(
+            theirs, ours.ljust(len(theirs), b"\0")
+        )
+    (changed := tmp_path / "raylet").write_bytes(program.replace(old, new))
+    changed.chmod(0o755)
+    result = run([EBBTIDE, "run", "--ray", "--", changed, "--version"])
+    assert result.stderr.count(STOOD_DOWN) == 1 and cause in result.stderr
+    assert result.stdout == run([changed, "--version"]).stdout
+
+
+def test_only_a_raylet_under_the_flag_is_touched():
+    command = [EBBTIDE, "run", "--ray", "--", RAYLET, "--version"]
+    assert run(command).stderr == ""
+    assert (
+        "trims its store" in run(command, env={"RAY_plasma_physical_trim_enabled": "true"}).stderr
+    )
+
+
+@pytest.mark.parametrize("block", [[], ["--block"]], ids=["detached", "blocking"])
+@in_a_box
+def test_a_node_from_ray_start_returns_its_memory_and_says_so(block):
+    def held_bytes():
+        return shutil.disk_usage("/dev/shm").used
+
+    def has_raylet():
+        return any(process.name() == "raylet" for process in psutil.process_iter())
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+        environment = {"RAY_TMPDIR": directory}
+        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--num-cpus=0"]
+        start += ["--include-dashboard=false", f"--object-store-memory={256 * MIB}", *block]
+        with started([EBBTIDE, "run", "--ray", "--", *start], env=environment) as head:
+            assert eventually(has_raylet, PATIENCE) if block else head.wait(2 * PATIENCE) == 0
+            command = [sys.executable, PROGRAMS / "burst.py", "127.0.0.1:6379"]
+            with started(command, env=environment) as driver:
+                assert driver.stdout.readline() == "ready\n"
+                assert eventually(lambda: held_bytes() < 17 * MIB, PATIENCE)
+                # VIEWS
+                driver.communicate(timeout=PATIENCE)
+                assert driver.returncode == 0
