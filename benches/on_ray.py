@@ -18,7 +18,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 import ebbtide.ray
-from ebbtide.ray._isolation.cluster import add_node
+from ebbtide.ray._tenants.benchmark.cluster import add_node
 from harness import GIB, MIB, heading, row, size_text, time_text
 
 

@@ -30,7 +30,9 @@ BENCHMARKS = {
     "ray_objects": "on_ray",
     "ray_tenants": "on_ray",
     "ray_trim": "on_ray",
-    "ray_data": "ray_data",
+    "ray_tide": "ray_store",
+    "ray_shapes": "ray_store",
+    "ray_clients": "ray_store",
     "scan": "watching",
     "top": "watching",
 }

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
 def _tenants(arguments: list[str]) -> int:
     # Python's own status for an exception is 1, which `git bisect run` would take for a verdict.
     try:
-        from ebbtide.ray._isolation import command
+        from ebbtide.ray._tenants.benchmark import command
 
         return command.main(arguments)
     except ImportError as error:
@@ -37,5 +37,5 @@ def _tenants(arguments: list[str]) -> int:
 def _trim(arguments: list[str]) -> int:
     sys.argv[1:] = arguments
     # As the main module it travels to the workers whole, so they need no ebbtide.
-    runpy.run_path(str(Path(__file__).parent / "ray" / "trim.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parent / "ray" / "trim" / "trim.py"), run_name="__main__")
     return 0

@@ -38,8 +38,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 def pytest_collection_modifyitems(items):
     """Several clusters at once miss Ray's deadlines, so the shared one starts after all others."""
     if IS_BOXED in os.environ:
-        # Ray Data's tests change the job's settings.
-        items.sort(key=lambda i: ("cluster" in i.fixturenames, i.path.stem == "test_ray_data"))
+        items.sort(key=lambda item: "cluster" in item.fixturenames)
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +52,7 @@ def cluster():
         import ray
         from ray.cluster_utils import Cluster
 
-        from ebbtide.ray._isolation.cluster import HEAD_NODE, add_node
+        from ebbtide.ray._tenants.benchmark.cluster import HEAD_NODE, add_node
 
         cluster = Cluster()
         add_node(cluster, object_store_memory=128 * MIB, include_dashboard=True, **HEAD_NODE)

@@ -53,8 +53,9 @@ def test_every_trial_on_a_local_cluster(short_path):
         assert placement["incomplete"] is None
     for run_ in [*solo, *together, only(trials["shared"]["runs"], tenant="modest")]:
         assert run_["is_intact"] and run_["hint_bytes"] == 100 * MIB
-        # A batch of 4 MB is on the CPU node, and then on the other.
-        assert run_["peak_bytes"] >= 8_000_000 and 0 <= run_["leftover_bytes"] <= run_["peak_bytes"]
+        assert run_["peak_bytes"] is None and run_["leftover_bytes"] is not None
+    # Only this subcluster has had no demand that came back, and so keeps nothing warm.
+    assert together[1]["leftover_bytes"] <= 2 * MIB
 
     ours, stock = (only(trials[name]["runs"], tenant="greedy") for name in ("shared", "stock"))
     assert 64 * MIB < ours["hoarded_bytes"] <= ours["peak_bytes"] <= 2 * 64 * MIB
@@ -108,7 +109,7 @@ def test_no_cluster_or_no_ray_is_no_verdict(tmp_path):
 
 def test_verdicts():
     from ebbtide.ray import Placement
-    from ebbtide.ray._isolation.report import Report, Run, Trial
+    from ebbtide.ray._tenants.benchmark.report import Report, Run, Trial
 
     def trial(name, *runs, incomplete=None):
         known = {"subcluster": "a", "nodes": 2, "ray_store_bytes": None, "ray_spilled_bytes": 0}
@@ -133,7 +134,7 @@ def test_verdicts():
 
 def test_a_hint_must_fit_a_node_of_each_kind():
     from ebbtide import Error
-    from ebbtide.ray._isolation.cluster import CPU_NODE, GPU_NODE, Subcluster
+    from ebbtide.ray._tenants.benchmark.cluster import CPU_NODE, GPU_NODE, Subcluster
 
     cpu = {"Resources": {"CPU": 1, "memory": CPU_NODE["memory"]}}
     gpu = {"Resources": {"GPU": 1, "memory": GPU_NODE["memory"]}}
@@ -145,7 +146,7 @@ def test_a_hint_must_fit_a_node_of_each_kind():
 
 
 def test_a_node_that_is_slow_to_start_is_tried_again():
-    from ebbtide.ray._isolation.cluster import add_node
+    from ebbtide.ray._tenants.benchmark.cluster import add_node
 
     slow = Exception("The current node timed out during startup.")
     assert add_node(Mock(**{"add_node.side_effect": [slow, slow, "node"]})) == "node"

@@ -5,7 +5,8 @@ import gc
 import os
 import shutil
 import signal
-import threading
+import subprocess
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -15,15 +16,23 @@ import psutil
 import pyarrow as pa
 import pytest
 import ray
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
 import ebbtide
 import ebbtide.ray
-from ebbtide.ray import _calls, _handover, get, put
-from ebbtide.ray._isolation.cluster import add_node
+import support
+from ebbtide.ray import get, put
+from ebbtide.ray._objects import calls, registry
+from ebbtide.ray._tenants.benchmark.cluster import add_node
 from support import ALLOWANCE_BYTES, MIB, PATIENCE, eventually, is_running, kernel_bytes, python
 
 PROGRAMS = Path(__file__).with_name("programs")
 TENANTS = {"a": {"reserve": "64MiB"}, "b": {"limit": "48MiB"}}
+
+
+# Workers cannot import these.
+ray.cloudpickle.register_pickle_by_value(support)
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -56,11 +65,12 @@ def figure(key, node_id, tenant="default"):
     return ebbtide.ray.stats()[node_id][tenant][key]
 
 
-def all_is_freed():
-    def counts():
-        return [t["objects"] for node in ebbtide.ray.stats().values() for t in node.values()]
+def object_counts():
+    return [t["objects"] for node in ebbtide.ray.stats().values() for t in node.values()]
 
-    return eventually(lambda: not any(counts()), PATIENCE)
+
+def all_is_freed():
+    return eventually(lambda: not any(object_counts()), PATIENCE)
 
 
 @pytest.fixture
@@ -138,65 +148,155 @@ def test_refs_inside_an_object_live_as_long_as_it_does():
     assert all_is_freed()
 
 
-def test_a_killed_worker_loses_nothing_that_it_handed_on_and_leaks_nothing(cluster):
-    @ray.remote(label_selector={"ray-subcluster": "a"})
+def parent_of(pid):
+    return psutil.Process(pid).ppid()
+
+
+def agent_pid(node_id):
+    return parent_of(figure("keeper_pid", node_id))
+
+
+def stall(pid, seconds=1.0):
+    """The process wakes also if the caller has exited by then."""
+    os.kill(pid, signal.SIGSTOP)
+    wake = f"sleep {seconds}; kill -CONT {pid}"
+    subprocess.run(["setsid", "--fork", "sh", "-c", wake], check=True)
+
+
+def holds_exactly(count, node_id):
+    """After the node's agent has dealt with the exits so far."""
+    agent = psutil.Process(agent_pid(node_id))
+    assert eventually(lambda: agent.status() != psutil.STATUS_STOPPED, PATIENCE)
+    return eventually(lambda: figure("objects", node_id) == count, PATIENCE)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_killed_worker_loses_nothing_that_it_returned_and_leaks_nothing(cluster, is_async):
     class Worker:
         def make(self):
-            self.kept = [put(np.ones(MIB)), put(np.ones(MIB))]
-            return os.getpid(), put(np.arange(2 * MIB))
+            self.kept = [put(np.ones(MIB)), put(np.arange(2 * MIB))]
+            return os.getpid(), self.kept[1]
 
-        def drop_one(self):
-            self.kept.pop()
+    class AsyncWorker(Worker):
+        async def make(self):
+            return Worker.make(self)
 
-    worker = Worker.remote()
+    kind = ray.remote(label_selector={"ray-subcluster": "a"})(AsyncWorker if is_async else Worker)
+    worker = kind.remote()
     pid, ref = ray.get(worker.make.remote())
-    assert is_right(ref)
-    # The agent hears from a worker in order, so once this is freed it knows who has `ref`.
-    ray.get(worker.drop_one.remote())
-    assert eventually(lambda: figure("objects", cluster.ids["a"]) == 2, PATIENCE)
     os.kill(pid, signal.SIGKILL)
-    assert eventually(lambda: figure("objects", cluster.ids["a"]) == 1, PATIENCE)
+    assert holds_exactly(1, cluster.ids["a"])
     assert ray.get(on("b", lambda ref: np.array_equal(get(ref), np.arange(2 * MIB)), ref))
     del ref
     assert all_is_freed()
 
 
-def test_an_object_outlives_a_worker_that_exits_on_returning_it():
-    @ray.remote(max_calls=1)
-    def make_and_exit():
-        # Once this is freed, the agent is listening. Ray's exit would not wait for that.
-        put(np.ones(MIB))
-        while any(node["default"]["objects"] for node in ebbtide.ray.stats().values()):
-            time.sleep(0.02)
-        return put(np.arange(2 * MIB))
+@pytest.mark.parametrize("way", ["returned", "nested", "lent", "forwarded", "owned"])
+def test_an_object_outlives_a_worker_that_exits_while_its_agent_is_stalled(cluster, way):
+    @ray.remote(num_cpus=0, label_selector={"ray-subcluster": "a"})
+    class Shelf:
+        def keep(self, ref):
+            self.ref = ref
 
-    assert all_is_freed()
-    ref = ray.get(make_and_exit.remote())
-    time.sleep(1)
+        def give(self):
+            return self.ref
+
+    @ray.remote(max_calls=1, num_cpus=0, label_selector={"ray-subcluster": "a"})
+    def make_and_exit(shelf, node_id):
+        # Only this worker's exit frees this one.
+        sys.witness = put(np.ones(MIB))
+        if way in ("forwarded", "owned"):
+            made = on("a", put, np.arange(2 * MIB))
+            ray.wait([made])
+        else:
+            made = put(np.arange(2 * MIB))
+            made = put([made]) if way == "nested" else made
+        stall(parent_of(ebbtide.ray.stats()[node_id]["default"]["keeper_pid"]))
+        return ray.get(shelf.keep.remote(made)) if way in ("lent", "forwarded") else made
+
+    shelf = Shelf.remote()
+    ray.get(shelf.keep.remote(None))
+    ref = ray.get(make_and_exit.remote(shelf, cluster.ids["a"]))
+    ref = ray.get(ref) if way == "owned" else ref
+    assert holds_exactly(1, cluster.ids["a"])
+    ref = get(ref)[0] if way == "nested" else ref or ray.get(shelf.give.remote())
     assert is_right(ref)
+    del ref, shelf
+    assert all_is_freed()
 
 
-def test_refs_that_a_generator_yields_stay_alive_for_a_slow_caller():
-    # A busy machine adds its own stalls to the one that is made here.
-    hold_seconds = 3 * _handover.HOLD_SECONDS
+def test_a_ref_is_awaited_through_another_workers_object():
+    @ray.remote(num_cpus=0)
+    class Reader:
+        async def total(self, boxed):
+            return (await asyncio.to_thread(get, await boxed[0])).sum()
 
-    @ray.remote
-    def stream(caller_pid):
-        put(np.ones(MIB))
-        os.kill(caller_pid, signal.SIGSTOP)
-        threading.Timer(0.5, os.kill, [caller_pid, signal.SIGCONT]).start()
-        with mock.patch.object(_handover, "HOLD_SECONDS", hold_seconds):
-            for number in range(100):
-                yield put(np.full(MIB // 64, number))
+    made, reader = on("a", put, np.arange(MIB)), Reader.remote()
+    assert ray.get(reader.total.remote([made]), timeout=PATIENCE) == np.arange(MIB).sum()
+
+
+@pytest.mark.parametrize("method", ["generate", "generate_async"])
+def test_yielded_refs_outlive_a_slow_caller_and_their_generator(method):
+    class Source:
+        def generate(self, earlier, caller_pid):
+            refs = [earlier, *(put(np.full(MIB // 64, number)) for number in range(1, 20))]
+            stall(caller_pid)
+            while refs:
+                yield refs.pop(0)
+
+    class AsyncSource:
+        async def generate_async(self, *arguments):
+            for ref in await asyncio.to_thread(list, Source().generate(*arguments)):
+                yield ref
 
     def caller():
-        results = stream.remote(os.getpid())
-        ray.get(results.completed())
-        time.sleep(hold_seconds + 0.5)
+        source = ray.remote(num_cpus=0)(Source if method == "generate" else AsyncSource).remote()
+        results = list(getattr(source, method).remote(put(np.zeros(MIB)), os.getpid()))
+        ray.kill(source)
+        assert eventually(lambda: not any(object_counts()), PATIENCE)
         return [get(ray.get(result))[-1] for result in results]
 
-    assert ray.get(on("a", caller)) == list(range(100))
-    assert all_is_freed()
+    assert ray.get(on("a", caller)) == list(range(20))
+
+
+def test_a_task_yields_a_ref_of_another_node():
+    @ray.remote(label_selector={"ray-subcluster": "b"})
+    def generate(refs):
+        yield [ray.put("plain"), *refs]
+
+    [[plain, ref]] = ray.get(list(generate.remote([make("a")])))
+    assert all_is_freed() and is_right(ref) and ray.get(plain) == "plain"
+
+
+def test_an_agent_that_does_not_answer_is_not_replaced():
+    def agent_on(*answers):
+        agent = mock.Mock(**{"ping.remote": mock.AsyncMock(side_effect=answers)})
+        agents = registry.Registry(None)
+        agents._agents["node"] = agent, "home", {}
+        return asyncio.run(agents.agent_on("node"))
+
+    cut_off = ray.exceptions.ActorUnavailableError("cut off", None)
+    with mock.patch("ray.kill") as kill:
+        assert agent_on(cut_off, cut_off, None) == ("home", {})
+        with pytest.raises(ebbtide.StoreGone, match="objects stay"):
+            agent_on(cut_off, TimeoutError())
+    assert not kill.called
+
+
+def test_an_empty_agent_leaves_its_node_idle(cluster):
+    def idle_nodes():
+        status = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+        return {node.node_id.hex() for node in status.node_states if node.idle_duration_ms}
+
+    ebbtide.ray.shutdown()
+    ebbtide.ray.init(limit="512MiB", tenants=TENANTS)
+    kept = make("a")
+    make("b")
+    assert cluster.ids["b"] not in idle_nodes()
+    assert eventually(lambda: cluster.ids["b"] in idle_nodes(), 2 * PATIENCE)
+    assert list(ebbtide.ray.stats()) == [cluster.ids["a"]] and cluster.ids["a"] not in idle_nodes()
+    # The node's workers find a new agent by themselves.
+    assert ray.get(on("b", is_right, kept)) and is_right(make("b"))
 
 
 def test_a_full_tenant_stops_only_itself(no_collector):
@@ -219,7 +319,7 @@ def test_a_full_tenant_stops_only_itself(no_collector):
 def test_a_call_to_a_lost_actor_keeps_nothing_of_its_caller(no_collector):
     def fail(view):
         with pytest.raises(ebbtide.StoreGone, match="has been lost"):
-            _calls.result(actor.__ray_ready__.remote(), "it", PATIENCE)
+            calls.result(actor.__ray_ready__.remote, "it", PATIENCE)
 
     actor = ray.remote(type("Actor", (), {"__init__": lambda self: 1 / 0})).remote()
     fail(get(put(np.ones(MIB))))
@@ -243,11 +343,6 @@ def test_bad_input():
         put(1, tenant="c")
     with pytest.raises(ebbtide.InvalidInput, match="ObjectRef"):
         get(ray.put(1))
-
-
-def parent_of(pid):
-    with open(f"/proc/{pid}/stat") as stat:
-        return int(stat.read().rpartition(")")[2].split()[1])
 
 
 @pytest.mark.parametrize("victim", ["agent", "keeper"])

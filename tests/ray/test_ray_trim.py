@@ -87,7 +87,7 @@ def test_a_store_that_breaks_an_assumption_is_refused(cluster, node, filesystem,
         import runpy
 
         os.environ.update(node)
-        core = runpy.run_path(str(ROOT / "python/ebbtide/ray/trim.py"))
+        core = runpy.run_path(str(ROOT / "python/ebbtide/ray/trim/trim.py"))
         if filesystem:
             real = builtins.open
             with real("/proc/self/mountinfo") as file:
@@ -105,7 +105,7 @@ def test_a_store_that_breaks_an_assumption_is_refused(cluster, node, filesystem,
 def test_the_balloon_gives_way_to_objects_that_arrive(cluster):
     @ray.remote(num_cpus=0, max_calls=1, label_selector={"ray-subcluster": "a"})
     def trim_here(node):
-        from ebbtide.ray import trim
+        from ebbtide.ray.trim import trim
 
         # Leaves pages to return.
         ray.put(np.ones(128 * MIB, "u1"))
@@ -132,7 +132,7 @@ def test_the_balloon_gives_way_to_objects_that_arrive(cluster):
 
 
 def test_a_stall_does_not_pass_for_a_store_at_rest(monkeypatch):
-    from ebbtide.ray import trim
+    from ebbtide.ray.trim import trim
 
     def read_usage(node):
         looks.append(node)
@@ -147,7 +147,7 @@ def test_a_stall_does_not_pass_for_a_store_at_rest(monkeypatch):
 
 
 def test_a_node_whose_task_dies_is_reported(cluster, monkeypatch):
-    from ebbtide.ray import trim
+    from ebbtide.ray.trim import trim
 
     monkeypatch.setattr(trim, "trim_node", lambda node, is_dry_run: os._exit(1))
     reports = trim.trim_cluster(False)
@@ -169,7 +169,7 @@ def test_bad_usage_and_a_missing_cluster():
 def test_the_file_alone_trims_an_old_ray_that_was_once_full():
     need((OLD_RAY / "ray").exists(), "Ray 2.9.3, and so Python 3.11")
     with tempfile.TemporaryDirectory() as directory:
-        copy = shutil.copy(ROOT / "python/ebbtide/ray/trim.py", directory)
+        copy = shutil.copy(ROOT / "python/ebbtide/ray/trim/trim.py", directory)
         environment = {"PYTHONPATH": str(OLD_RAY), "RAY_TMPDIR": directory}
         output = python(PROGRAMS / "once_full.py", copy, prefix=boxed(), env=environment).stdout
     print(output, file=sys.stderr)

@@ -63,7 +63,7 @@ def test_a_store_that_is_not_ours_to_touch_is_left_alone(environment, cause):
         (b"\x002.61.0\0", b"\x002.62.0\0", "tested on Ray 2.9 to 2.61, and this is 2.62.0"),
         (b"_ZTVN6plasma15PlasmaAllocatorE", b"_ZTVN6plasma15PlasmaAllocatoRE", "lacks the symbol"),
         (b"_ZN6plasma12mmap_recordsE\0", b"plasmaPhysicalPageTrimmer\0", "trims its store itself"),
-        # The names change places, so that each slot points to another function than it should.
+        # The name goes to another function, so that its slot points to the wrong one.
         (b"PlasmaAllocator9AllocatedEv\0", b"PlasmaAllocator9AllocatedEv\0", "not laid out"),
     ],
     ids=["version", "symbol", "own trimming", "slots"],
@@ -71,7 +71,10 @@ def test_a_store_that_is_not_ours_to_touch_is_left_alone(environment, cause):
 def test_an_unfamiliar_raylet_runs_as_stock(tmp_path, old, new, cause):
     program = RAYLET.read_bytes()
     if old == new:
-        ours, theirs = b"_ZNK6plasma15" + old, b"_ZN6plasma15PlasmaAllocatorC2ERKSsS2_bl\0"
+        ours, theirs = (
+            b"_ZNK6plasma15" + old,
+            b"_ZN6plasma15PlasmaAllocator15BuildAllocationEPvmb\0",
+        )
         program = program.replace(ours, b"X" + ours[1:]).replace(
             theirs, ours.ljust(len(theirs), b"\0")
         )
@@ -109,6 +112,5 @@ def test_a_node_from_ray_start_returns_its_memory_and_says_so(block):
             with started(command, env=environment) as driver:
                 assert driver.stdout.readline() == "ready\n"
                 assert eventually(lambda: held_bytes() < 17 * MIB, PATIENCE)
-                # VIEWS
                 driver.communicate(timeout=PATIENCE)
                 assert driver.returncode == 0

@@ -13,18 +13,17 @@ except ModuleNotFoundError as error:
     error.add_note("ebbtide.ray needs Ray: pip install 'ebbtide[ray]'")
     raise
 
-from ebbtide.ray._data import enable_data
-from ebbtide.ray._objects import Ref, get, put
-from ebbtide.ray._placement import Misplaced, Placement, verify_placement
-from ebbtide.ray._registry import init, shutdown, stats
-from ebbtide.ray._tenants import TenantFailed, run_tenants
+from ebbtide.ray._objects.access import get, put
+from ebbtide.ray._objects.ref import Ref
+from ebbtide.ray._objects.registry import init, shutdown, stats
+from ebbtide.ray._tenants.placement import Misplaced, Placement, verify_placement
+from ebbtide.ray._tenants.running import TenantFailed, run_tenants
 
 __all__ = [
     "Misplaced",
     "Placement",
     "Ref",
     "TenantFailed",
-    "enable_data",
     "get",
     "init",
     "put",

@@ -10,7 +10,7 @@ import ray
 import ray.cluster_utils
 
 import ebbtide.ray
-from ebbtide.ray._isolation.cluster import add_node
+from ebbtide.ray._tenants.benchmark.cluster import add_node
 
 hidden, *command = sys.argv[1:]
 cluster = ray.cluster_utils.Cluster()

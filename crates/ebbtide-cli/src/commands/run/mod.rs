@@ -77,8 +77,11 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
         web::serve_job(endpoint, Job::chosen_address().unwrap_or_else(|| job.address()))?;
     }
     let watcher = job.address().to_string().replace('@', "") + "-run";
-    // It is a courtesy, and no reason to hold the program back.
-    let _ = watcher::watch(&watcher, options.summary.then(|| Summary::new(own_store)));
+    // A Ray node needs no Python to attach.
+    if options.summary || !options.ray {
+        // It is a courtesy, and no reason to hold the program back.
+        let _ = watcher::watch(&watcher, options.summary.then(|| Summary::new(own_store)));
+    }
     let mut command = Command::new(program);
     command.args(arguments).env(JOB_VARIABLE, job.to_string()).env(RUN_VARIABLE, &watcher);
     if options.summary {

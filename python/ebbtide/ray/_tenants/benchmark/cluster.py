@@ -10,8 +10,8 @@ import ray
 from ray._private import ray_constants
 
 from ebbtide._errors import Error
-from ebbtide.ray._placement import LABEL
-from ebbtide.ray.trim import GIB, MIB, size_text
+from ebbtide.ray._tenants.placement import LABEL
+from ebbtide.ray.trim.trim import GIB, MIB, size_text
 
 # Nothing scales the cluster, or shows its logs.
 HEAD_NODE = {"num_cpus": 0, "no_monitor": True, "include_log_monitor": False}

@@ -1,29 +1,33 @@
 """The actor that keeps a node's store, and moves objects between the nodes.
 
-An object is an array of bytes in the store, named by a key. With each key goes a *token*: a tiny
-ObjectRef that the agent owns, and that every ref carries. When Ray finds the token out of scope,
-the agent deletes the name, and so do the agents that made a copy.
+An object is an array of bytes in the store, named by a key. Every ref carries a token of it. When
+Ray finds the last out of scope, the agent deletes the name, and so do the agents that made a copy.
+A call whose connection broke is sent again, so each can be repeated.
 """
 
 import asyncio
 import contextlib
-import functools
-import itertools
 import os
 import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import ray
 
 from ebbtide._connect import connect
 from ebbtide._errors import ObjectGone, StoreGone
-from ebbtide.ray._calls import NAMESPACE, awaited
-from ebbtide.ray._claims import Claim, Ticket
-from ebbtide.ray._server import Plan
+from ebbtide.ray._objects.calls import awaited
+from ebbtide.ray._objects.home import Home, Place, agent_at
+from ebbtide.ray._objects.server import Plan
+from ebbtide.ray._objects.tokens import Tokens
 
+# Any actor keeps the autoscaler from removing its node, so an empty agent retires: after the first
+# time if its store has returned its memory, and else after the second.
+IDLE_SECONDS, WARM_IDLE_SECONDS = 10, 60
 CHUNK_BYTES = 4 << 20
 CHUNKS_IN_FLIGHT = 2
 ENVIRONMENT = {
@@ -36,60 +40,73 @@ ENVIRONMENT = {
 }
 
 
-class Home(NamedTuple):
-    """One agent. Its successor on the same node has another name."""
-
-    name: str
-    node_id: str
-
-    def __str__(self) -> str:
-        return f"the store on node {self.node_id[:8]}"
-
-
-class Place(NamedTuple):
-    home: Home
+@dataclass
+class _Original:
     tenant: str
-    key: str
-    nbytes: int
+    copiers: set[Home] = field(default_factory=set)
 
 
-@functools.lru_cache(4096)
-def agent_at(home: Home) -> Any:
-    try:
-        return ray.get_actor(home.name, NAMESPACE)
-    except ValueError:
-        raise StoreGone(f"{home} has been lost, with its objects") from None
+@dataclass
+class _Freed:
+    """The keys of another agent's copies that it has yet to delete."""
+
+    keys: set[str] = field(default_factory=set)
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Agent:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._is_stopping = threading.Event()
-        self._numbers = itertools.count()
-        # For each key that we leased, the agents that hold a copy.
-        self._copiers: dict[str, set[Home]] = {}
-        self._freed_for: defaultdict[Home, asyncio.Queue[str]] = defaultdict(asyncio.Queue)
+        self._tokens = Tokens(self._free)
+        self._originals: dict[str, _Original] = {}
+        self._freed_for: defaultdict[Home, _Freed] = defaultdict(_Freed)
         # For each other agent, the keys and tenants of our copies.
         self._copies: dict[Home, dict[str, str]] = {}
         self._pulls: dict[str, asyncio.Task[None]] = {}
         self._followers: set[asyncio.Task[None]] = set()
         self._window = asyncio.Semaphore(4 * CHUNKS_IN_FLIGHT)
-        # The tokens of Ray Data's blocks, by mailbox and key.
-        self._kept: dict[int, dict[str, Any]] = {}
+        self._idle_seconds = 0
+        self._sockets: dict[str, str] = {}
 
-    async def start(self, plan: Plan, registry: Any) -> dict[str, str]:
+    async def start(self, plan: Plan) -> dict[str, str]:
         """Returns each tenant's socket."""
-        self._registry = registry
+        if self._sockets:
+            return self._sockets
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         prefix = os.path.join(session, "sockets", self._home.name)
         self._server = plan.serve(prefix)
         threading.Thread(
             target=_end_with, args=[self._server, self._is_stopping], daemon=True
         ).start()
-        self._stores = {name: connect(path) for name, path in plan.sockets(prefix).items()}
+        self._sockets = plan.sockets(prefix)
+        self._stores = {name: connect(path) for name, path in self._sockets.items()}
         # One each, so that a full tenant's waiting holds up no other.
         self._waiters = {name: ThreadPoolExecutor(64) for name in self._stores}
-        return plan.sockets(prefix)
+        self._retirement = asyncio.create_task(self._retire_when_idle())
+        return self._sockets
+
+    async def ping(self) -> None:
+        """Raises `StoreGone` only if the store has ended."""
+        if self._is_stopping.is_set() or self._server.poll() is not None:
+            raise StoreGone(f"{self._home} has ended")
+        self._idle_seconds = 0
+
+    async def _retire_when_idle(self) -> None:
+        while not self._may_retire():
+            await asyncio.sleep(1)
+            self._idle_seconds += 1
+        await self.stop()
+        ray.kill(ray.get_runtime_context().current_actor)
+
+    def _may_retire(self) -> bool:
+        # A put takes its token first, so none can be under way.
+        if self._tokens or self._pulls or any(self._copies.values()):
+            self._idle_seconds = 0
+        if IDLE_SECONDS <= self._idle_seconds < WARM_IDLE_SECONDS:
+            with contextlib.suppress(StoreGone):
+                return not any(store.stats()["warm_bytes"] for store in self._stores.values())
+        return self._idle_seconds >= WARM_IDLE_SECONDS
 
     async def stop(self) -> None:
         self._is_stopping.set()
@@ -99,42 +116,37 @@ class Agent:
     async def stats(self) -> dict[str, dict[str, Any]]:
         return {name: store.stats() for name, store in self._stores.items()}
 
-    async def lease(self, tenant: str, count: int) -> list[tuple[str, Any]]:
-        """Keys with their tokens. With those in hand, a put needs nothing more of the agent."""
-        later = asyncio.get_running_loop().call_soon_threadsafe
-        core = ray._private.worker.global_worker.core_worker
-        leases = []
-        for _ in range(count):
-            key, token = f"{self._home.name}/{next(self._numbers)}", ray.put(b"")
-            self._copiers[key] = set()
-            core.add_object_out_of_scope_callback(
-                token, lambda _, key=key: later(self._free, tenant, key)
-            )
-            leases.append((key, token))
+    async def lease(self, tenant: str | None, count: int) -> list[tuple[int, Any]]:
+        """Numbered tokens: blank, or each for a new object of `tenant`."""
+        await self.ping()
+        leases = [self._tokens.issue() for _ in range(count)]
+        if tenant is not None:
+            for number, _ in leases:
+                self._originals[self._home.key(number)] = _Original(tenant)
+                self._tokens.bind(number, self._home.key(number))
         return leases
 
-    async def keep(self, ticket: Ticket, output: int) -> tuple[str, Any]:
-        """A lease for a task's output, which lasts until the task's ledger releases it."""
-        if ticket.registry_id != self._registry._actor_id.hex():
-            raise StoreGone("the task began before this job's stores were shut down")
-        [(key, token)] = await self.lease(ticket.tenant, 1)
-        self._kept.setdefault(ticket.mailbox, {})[key] = token
-        self._registry.post_claim.remote(
-            ticket.mailbox, Claim(ticket.task, output, self._home, key)
-        )
-        return key, token
+    async def token_for(self, key: str) -> list[Any]:
+        number, token = self._tokens.issue()
+        self._bind(number, key)
+        return [token]
 
-    async def release(self, mailbox: int, keys: list[str] | None) -> None:
-        """`None` is for all, when the mailbox has closed."""
-        if keys is None:
-            self._kept.pop(mailbox, None)
-        for key in keys or ():
-            self._kept.get(mailbox, {}).pop(key, None)
+    async def hand_over(self, keys: dict[int, str], last: int) -> None:
+        """Binds blank tokens to objects, and returns once the token `last` is out of scope."""
+        for number, key in keys.items():
+            self._bind(number, key)
+        await self._tokens.dropped(last)
 
-    def _free(self, tenant: str, key: str) -> None:
-        for copier in self._copiers.pop(key):
-            self._freed_for[copier].put_nowait(key)
-        self._delete(tenant, key)
+    def _bind(self, number: int, key: str) -> None:
+        if key in self._originals:
+            self._tokens.bind(number, key)
+
+    def _free(self, key: str) -> None:
+        original = self._originals.pop(key)
+        for copier in original.copiers:
+            self._freed_for[copier].keys.add(key)
+            self._freed_for[copier].has_news.set()
+        self._delete(original.tenant, key)
 
     def _delete(self, tenant: str, key: str) -> None:
         with contextlib.suppress(KeyError):
@@ -149,15 +161,22 @@ class Agent:
 
     async def note_copy(self, key: str, copier: Home) -> bool:
         """Returns whether the object still lives."""
-        self._copiers.get(key, set()).add(copier)
-        return key in self._copiers
+        if original := self._originals.get(key):
+            original.copiers.add(copier)
+        return original is not None
 
-    async def next_freed(self, copier: Home) -> list[str]:
-        queue = self._freed_for[copier]
-        return [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+    async def next_freed(self, copier: Home, deleted: list[str]) -> list[str]:
+        """`deleted` is the answer to the last call."""
+        freed = self._freed_for[copier]
+        freed.keys.difference_update(deleted)
+        while not freed.keys:
+            freed.has_news.clear()
+            await freed.has_news.wait()
+        return list(freed.keys)
 
     async def pull(self, place: Place, timeout: float | None) -> None:
         """Makes this node's copy, once however many ask."""
+        await self.ping()
         if place.key not in self._pulls:
             if place.key in self._stores[place.tenant]:
                 return
@@ -176,7 +195,9 @@ class Agent:
         async def fetch() -> None:
             for start in starts:
                 async with self._window:
-                    chunk = await awaited(origin.read.remote(place, start), str(place.home))
+                    chunk = await awaited(
+                        partial(origin.read.remote, place, start), str(place.home)
+                    )
                 draft._write(start, chunk)
 
         try:
@@ -198,8 +219,9 @@ class Agent:
             follower.add_done_callback(self._followers.discard)
         copies = self._copies[place.home]
         copies[place.key] = place.tenant
+        note = partial(origin.note_copy.remote, place.key, self._home)
         try:
-            if not await awaited(origin.note_copy.remote(place.key, self._home), str(place.home)):
+            if not await awaited(note, str(place.home)):
                 raise ObjectGone("the object has been freed")
         except BaseException:
             copies.pop(place.key, None)
@@ -209,9 +231,12 @@ class Agent:
     async def _follow(self, home: Home, origin: Any) -> None:
         """Deletes our copies as their originals go, and all of them if their agent does."""
         copies = self._copies[home]
+        keys: list[str] = []
         with contextlib.suppress(StoreGone):
             while True:
-                for key in await awaited(origin.next_freed.remote(self._home), str(home), None):
+                ask = partial(origin.next_freed.remote, self._home, keys)
+                keys = await awaited(ask, str(home), None)
+                for key in keys:
                     if key in copies:
                         self._delete(copies.pop(key), key)
         for key, tenant in self._copies.pop(home).items():

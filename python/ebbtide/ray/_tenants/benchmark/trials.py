@@ -8,22 +8,25 @@ from typing import Any
 
 import ray
 
-import ebbtide.ray
-from ebbtide.ray._isolation.cluster import Subcluster, two_subclusters
-from ebbtide.ray._isolation.report import GREEDY_LIMIT_BYTES, Run, Trial
-from ebbtide.ray._isolation.watcher import Watcher, start_helper
-from ebbtide.ray._isolation.workload import Meeting, Role, hoard, infer
-from ebbtide.ray.trim import GIB, MIB
+from ebbtide.ray._objects import registry
+from ebbtide.ray._tenants.benchmark.cluster import Subcluster, two_subclusters
+from ebbtide.ray._tenants.benchmark.report import GREEDY_LIMIT_BYTES, Run, Trial
+from ebbtide.ray._tenants.benchmark.watcher import Watcher, start_helper
+from ebbtide.ray._tenants.benchmark.workload import Meeting, Role, hoard, infer
+from ebbtide.ray._tenants.placement import verify_placement
+from ebbtide.ray._tenants.running import run_tenants
+from ebbtide.ray.trim.trim import GIB, MIB
 
-# Each run is a tenant of its own to the stores, so that its figures are its own.
 QUOTAS: dict[str, dict[str, int]] = {
     "solo.first": {},
     "together.first": {},
     "together.second": {},
-    "shared.modest": {"reserve": 256 * MIB},
+    "shared.modest": {},
     "shared.greedy": {"limit": GREEDY_LIMIT_BYTES},
 }
 LEFTOVER_SECONDS = 10
+# Of each node's store, once it has gone back.
+EMPTY_BYTES = MIB
 
 
 class Benchmark:
@@ -41,32 +44,25 @@ class Benchmark:
 
     def steps(self) -> Iterator[str]:
         """Fills `trials`, and says each step before it takes it."""
-        yield "starting the stores"
-        ebbtide.ray.init(limit=GIB, tenants=QUOTAS)
-        # Now, or a node's first block would start its store while the clock runs.
-        starts = [watcher.start_store.remote() for watcher in self._watchers.values()]
-        from ray.data import DataContext
-
-        ray.get(starts)
+        yield "starting the tenants"
+        registry.init(limit=GIB, tenants=QUOTAS)
         shared = {"modest": self._first, "greedy": self._first}
-        with DataContext.current(DataContext.get_current().copy()):
-            ebbtide.ray.enable_data()
-            for name, step, tenants in [
-                ("solo", "one tenant alone", {"first": self._first}),
-                ("together", "two together", {"first": self._first, "second": self._second}),
-                ("shared", "beside a greedy tenant", shared),
-            ]:
-                yield step
-                self._run(name, tenants)
-                # The verdict is settled, or out of reach.
-                if not self.trials[-1].placement:
-                    break
-            yield "waiting for the memory to go back"
-            self._read_stores()
-            ebbtide.ray.shutdown()
-        # Last, since Ray's store keeps what this touches.
+        for name, step, tenants in [
+            ("solo", "one tenant alone", {"first": self._first}),
+            ("together", "two together", {"first": self._first, "second": self._second}),
+            ("shared", "beside a greedy tenant", shared),
+        ]:
+            yield step
+            self._run(name, tenants)
+            # The verdict is settled, or out of reach.
+            if not self.trials[-1].placement:
+                break
+        yield "waiting for the memory to go back"
+        self._read_leftovers()
+        registry.shutdown()
+        # Last, since a node without `run --ray` keeps what this touches.
         if self.trials[-1].placement:
-            yield "beside a greedy tenant, on stock Ray"
+            yield "beside a greedy tenant, with no quota"
             self._run("stock", shared)
 
     def _run(self, trial: str, tenants: dict[str, Subcluster]) -> None:
@@ -80,7 +76,7 @@ class Benchmark:
         )
         greedy = functools.partial(hoard, is_stock=trial == "stock")
         spilled_before = {name: self._total("spilled_bytes", on) for name, on in tenants.items()}
-        results = ebbtide.ray.run_tenants(
+        results = run_tenants(
             {
                 f"{trial}.{name}": functools.partial(
                     greedy if name == "greedy" else infer, role(tenant=name, subcluster=on)
@@ -102,7 +98,7 @@ class Benchmark:
             for name, on in tenants.items()
         ]
         self._save_profiles()
-        self.trials.append(Trial(name=trial, runs=runs, placement=ebbtide.ray.verify_placement()))
+        self.trials.append(Trial(name=trial, runs=runs, placement=verify_placement()))
 
     def _total(self, figure: str, subcluster: Subcluster) -> Any:
         watchers = [self._watchers[node["NodeID"]] for node in subcluster.nodes]
@@ -115,17 +111,15 @@ class Benchmark:
                 for name, graph in graphs.items():
                     (self._profiles / name).write_bytes(graph)
 
-    def _read_stores(self) -> None:
+    def _read_leftovers(self) -> None:
         deadline = time.monotonic() + LEFTOVER_SECONDS
+        subclusters = (self._first, self._second)
         while True:
-            nodes = ebbtide.ray.stats().values()
-            stores = [store for node in nodes for store in node.values()]
-            is_empty = all(s["backed_bytes"] <= s["bookkeeping_bytes"] for s in stores)
-            if is_empty or time.monotonic() > deadline:
+            left = {on.label: self._total("backed_bytes", on) for on in subclusters}
+            most_bytes = max((left[on.label] or 0) / len(on.nodes) for on in subclusters)
+            if most_bytes <= EMPTY_BYTES or time.monotonic() > deadline:
                 break
             time.sleep(0.25)
         for trial in self.trials:
             for run in trial.runs:
-                own = [node[f"{trial.name}.{run.tenant}"] for node in nodes]
-                run.peak_bytes = sum(store["peak_bytes"] for store in own)
-                run.leftover_bytes = sum(store["backed_bytes"] for store in own)
+                run.leftover_bytes = left[run.subcluster]

@@ -28,20 +28,23 @@ _PADDING = np.zeros(_ALIGNMENT, np.uint8)
 _loading: ContextVar[list[Any]] = ContextVar("handles")
 
 
+class Handle:
+    """Travels beside the bytes, as Ray's own refs do."""
+
+    __slots__ = ()
+
+
 class _Pickler(_values._Pickler, CloudPickler):  # type: ignore[misc]
-    def __init__(
-        self, file: io.BytesIO, buffers: list[pickle.PickleBuffer], like_ray: bool
-    ) -> None:
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
         super().__init__(file, buffers)
-        self._like_ray = like_ray
         self.handles: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
         # Ray would pin these for ever if they were pickled out of its sight.
-        if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
+        if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle | Handle):
             self.handles.append(obj)
             return _handle, (len(self.handles) - 1,)
-        reduced = NotImplemented if self._like_ray else _values._Pickler.reducer_override(self, obj)
+        reduced = _values._Pickler.reducer_override(self, obj)
         return CloudPickler.reducer_override(self, obj) if reduced is NotImplemented else reduced
 
 
@@ -62,11 +65,10 @@ def aligned_bytes(nbytes: int) -> Bytes:
 class Packed:
     """A pickled value whose large parts have not been copied yet."""
 
-    def __init__(self, value: object, *, like_ray: bool = False) -> None:
-        """With `like_ray` it takes out only what Ray would, so that the same is writable."""
+    def __init__(self, value: object) -> None:
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
-        pickler = _Pickler(file, buffers, like_ray)
+        pickler = _Pickler(file, buffers)
         pickler.dump(value)
         if pickler.refs:
             raise InvalidInput("an ebbtide.Ref is for one machine. Use ebbtide.ray.put for it too.")

@@ -1,26 +1,22 @@
 """This process's link to the agent and the store on its own node."""
 
 import os
-import threading
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import ray
 
 from ebbtide._connect import connect
 from ebbtide._errors import InvalidInput, StoreGone
 from ebbtide._native import Store
-from ebbtide.ray import _registry
-from ebbtide.ray._agent import Home, Place, agent_at
-from ebbtide.ray._calls import SILENCE_SECONDS, result
-from ebbtide.ray._claims import Ticket
-from ebbtide.ray._server import DEFAULT_TENANT
+from ebbtide.ray._objects import registry
+from ebbtide.ray._objects.calls import SILENCE_SECONDS, Silent, result
+from ebbtide.ray._objects.home import Home, Place, agent_at
+from ebbtide.ray._objects.server import DEFAULT_TENANT
 
 T = TypeVar("T")
 
 TENANT_VARIABLE = "EBBTIDE_RAY_TENANT"
-MOST_LEASES = 32
 
 _link: "Link | None" = None
 
@@ -33,12 +29,9 @@ class Link:
     def __init__(self, whereabouts: tuple[str, str]) -> None:
         self.whereabouts = whereabouts
         self.home: Home
-        self.home, self._sockets = _registry.ask("agent_on", whereabouts[0])
+        self.home, self._sockets = registry.ask("agent_on", whereabouts[0])
         self._agent = agent_at(self.home)
         self._stores: dict[str, Store] = {}
-        self._leases: defaultdict[str, list[tuple[str, Any]]] = defaultdict(list)
-        self._batch = 2
-        self._lock = threading.Lock()
 
     def store(self, tenant: str) -> Store:
         if tenant not in self._stores:
@@ -49,38 +42,25 @@ class Link:
             self._stores[tenant] = connect(self._sockets[tenant])
         return self._stores[tenant]
 
-    def lease(self, tenant: str) -> tuple[str, Any]:
-        """A key and its token."""
-        with self._lock:
-            if self._leases[tenant]:
-                return self._leases[tenant].pop()
-        self._batch = min(2 * self._batch, MOST_LEASES)
-        leases: list[tuple[str, Any]] = self._call("lease", tenant, self._batch)
-        with self._lock:
-            self._leases[tenant] += leases[1:]
-        return leases[0]
-
-    def keep(self, ticket: Ticket, output: int) -> Callable[[], tuple[str, Any]]:
-        """Asks for a block's key and token, and returns the way to wait for them."""
-        future = self._agent.keep.remote(ticket, output)
-        return lambda: result(future, str(self.home))
-
     def pull(self, place: Place, timeout: float | None) -> None:
-        future = self._agent.pull.remote(place, timeout)
-        # A large copy may take any time, so long as the agent answers meanwhile.
-        while not ray.wait([future], timeout=SILENCE_SECONDS / 3)[0]:
-            self._call("stats")
-        result(future, str(self.home))
+        def send() -> object:
+            future = self._agent.pull.remote(place, timeout)
+            # A large copy may take any time, so long as the agent answers meanwhile.
+            while not ray.wait([future], timeout=SILENCE_SECONDS / 3)[0]:
+                self._ping()
+            return future
+
+        result(send, str(self.home), None)
 
     def is_alive(self) -> bool:
         try:
-            self._call("stats")
-        except StoreGone:
-            return False
+            self._ping()
+        except StoreGone as error:
+            return isinstance(error, Silent)
         return True
 
-    def _call(self, method: str, *arguments: object) -> Any:
-        return result(getattr(self._agent, method).remote(*arguments), str(self.home))
+    def _ping(self) -> None:
+        result(self._agent.ping.remote, str(self.home))
 
 
 def with_link(action: Callable[[Link], T]) -> T:
@@ -95,8 +75,8 @@ def with_link(action: Callable[[Link], T]) -> T:
         try:
             return action(link)
         # An unknown tenant may be one that a later `init` has named.
-        except (StoreGone, InvalidInput):
-            if link.is_alive():
+        except (StoreGone, InvalidInput) as error:
+            if isinstance(error, Silent) or link.is_alive():
                 raise
     _link = None
     _link = link = Link(whereabouts)

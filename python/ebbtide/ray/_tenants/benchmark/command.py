@@ -18,21 +18,28 @@ from pathlib import Path
 
 import ray
 
-import ebbtide
+from ebbtide._errors import InvalidInput
 from ebbtide._native import parse_size
-from ebbtide.ray import trim
-from ebbtide.ray._isolation.cluster import local_cluster
-from ebbtide.ray._isolation.report import EXIT_STATUSES, Report
-from ebbtide.ray._isolation.trials import Benchmark
+from ebbtide.ray._tenants.benchmark.cluster import local_cluster
+from ebbtide.ray._tenants.benchmark.report import EXIT_STATUSES, Report
+from ebbtide.ray._tenants.benchmark.trials import Benchmark
+from ebbtide.ray.trim import trim
 
 # More would make more tasks than Ray lists.
 MOST_BATCHES = 500
+PACKAGE = Path(__file__).parents[3]
 STEP_SECONDS = 600
 EXIT_SECONDS = 30
+# Set by `ebbtide run --ray`.
+RAY_VARIABLE = "EBBTIDE_RAY"
 
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
+    if not options.address and RAY_VARIABLE not in os.environ:
+        # So that the local nodes give their memory back.
+        ours = [sys.executable, "-P", "-m", "ebbtide"]
+        os.execv(sys.executable, [*ours, "run", "--ray", "--", *ours, "ray", "tenants", *arguments])
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         report = _supervise(options, directory)
@@ -84,7 +91,7 @@ def _address(text: str) -> str:
 
 
 def _size(text: str) -> int:
-    with contextlib.suppress(ebbtide.InvalidInput, UnicodeError):
+    with contextlib.suppress(InvalidInput, UnicodeError):
         # A share of this machine's memory says nothing of the nodes'.
         if "%" not in text and (nbytes := parse_size(text)):
             return nbytes
@@ -145,7 +152,7 @@ def _steps(
 ) -> Iterator[str]:
     if options.address:
         # The workers then run this very version, whether they have another or none.
-        trim.connect(options.address, runtime_env={"py_modules": [ebbtide]})
+        trim.connect(options.address, runtime_env={"py_modules": [str(PACKAGE)]})
     else:
         yield "starting a local cluster"
         trim.connect(stack.enter_context(local_cluster(directory)))

@@ -6,17 +6,24 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ebbtide._errors import InvalidInput, StoreGone
-from ebbtide.ray import _agent
-from ebbtide.ray._agent import Agent, Home
-from ebbtide.ray._calls import NAMESPACE, SILENCE_SECONDS, START_SECONDS, awaited, result
-from ebbtide.ray._claims import Claim, Loss, Mailboxes
-from ebbtide.ray._server import DEFAULT_TENANT, Plan, Size
+from ebbtide.ray._objects.agent import ENVIRONMENT, Agent
+from ebbtide.ray._objects.calls import (
+    NAMESPACE,
+    SILENCE_SECONDS,
+    START_SECONDS,
+    Silent,
+    awaited,
+    result,
+)
+from ebbtide.ray._objects.home import Home
+from ebbtide.ray._objects.server import DEFAULT_TENANT, Plan, Size
 
 WHO = "the job's registry of stores"
 
@@ -42,8 +49,6 @@ class Registry:
         self._plan = plan
         self._agents: dict[str, tuple[Any, Home, dict[str, str]]] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._mailboxes = Mailboxes(self._release_all)
-        self._carries_blocks = False
 
     async def plan(self) -> Plan:
         return self._plan
@@ -51,47 +56,36 @@ class Registry:
     async def agent_on(self, node_id: str) -> tuple[Home, dict[str, str]]:
         """A working agent, and its tenants' sockets."""
         async with self._turns[node_id]:
-            if await self._stats_of(node_id) is None:
+            if not await self._has_agent(node_id):
                 home = Home(f"ebbtide-{secrets.token_hex(8)}", node_id)
-                environment = {"env_vars": _agent.ENVIRONMENT}
+                environment = {"env_vars": ENVIRONMENT}
                 agent = _start(Agent, home.name, node_id, home, runtime_env=environment)
-                if replaced := self._agents.pop(node_id, None):
-                    ray.kill(replaced[0])
                 try:
-                    started = agent.start.remote(self._plan, ray.get_actor(_name(), NAMESPACE))
-                    sockets = await awaited(started, str(home), START_SECONDS)
+                    start = partial(agent.start.remote, self._plan)
+                    sockets = await awaited(start, str(home), START_SECONDS)
                 except BaseException:
                     ray.kill(agent)
                     raise
                 self._agents[node_id] = agent, home, sockets
             return self._agents[node_id][1:]
 
-    async def enable_data(self) -> None:
-        self._carries_blocks = True
-
-    async def open_mailbox(self) -> tuple[int, Any] | None:
-        return self._mailboxes.open() if self._carries_blocks else None
-
-    async def post_claim(self, mailbox: int, claim: Claim) -> None:
-        self._mailboxes.post(mailbox, claim)
-
-    async def take_mail(self, mailbox: int) -> list[Claim | Loss]:
-        return await self._mailboxes.take(mailbox)
-
-    async def remake(self, mailbox: int, task: int, output: int) -> list[Any]:
-        return await self._mailboxes.ask(mailbox, Loss(task, output))
-
-    async def answer(self, mailbox: int, loss: Loss, answer: list[Any] | str) -> None:
-        self._mailboxes.answer(mailbox, loss, answer)
-
-    def _release_all(self, home: Home, mailbox: int) -> None:
-        if home.node_id in self._agents:
-            self._agents[home.node_id][0].release.remote(mailbox, None)
+    async def _has_agent(self, node_id: str) -> bool:
+        """Raises `Silent` if it is not known. An agent that is only stalled has its objects."""
+        if node_id not in self._agents:
+            return False
+        agent, home, _ = self._agents[node_id]
+        try:
+            await awaited(agent.ping.remote, str(home))
+        except Silent:
+            raise
+        except StoreGone:
+            del self._agents[node_id]
+            ray.kill(agent)
+            return False
+        return True
 
     async def stop(self) -> None:
-        stops = [
-            awaited(agent.stop.remote(), str(home)) for agent, home, _ in self._agents.values()
-        ]
+        stops = [awaited(agent.stop.remote, str(home)) for agent, home, _ in self._agents.values()]
         await asyncio.gather(*stops, return_exceptions=True)
         for agent, _, _ in self._agents.values():
             ray.kill(agent)
@@ -104,7 +98,7 @@ class Registry:
     async def _stats_of(self, node_id: str) -> Any:
         with contextlib.suppress(KeyError, StoreGone):
             agent, home, _ = self._agents[node_id]
-            return await awaited(agent.stats.remote(), str(home))
+            return await awaited(agent.stats.remote, str(home))
         return None
 
 
@@ -122,7 +116,7 @@ def find() -> Any:
 def ask(method: str, *arguments: object) -> Any:
     if (registry := find()) is None:
         raise StoreGone("this Ray job has no stores. Call ebbtide.ray.init() in its driver.")
-    call = getattr(registry, method).remote(*arguments)
+    call = partial(getattr(registry, method).remote, *arguments)
     return result(call, WHO, START_SECONDS + 2 * SILENCE_SECONDS)
 
 
@@ -156,7 +150,7 @@ def shutdown() -> None:
     if (registry := find()) is not None:
         # They would follow it anyway, but too late for a `put` after the next `init`.
         with contextlib.suppress(StoreGone):
-            result(registry.stop.remote(), WHO, 2 * SILENCE_SECONDS)
+            result(registry.stop.remote, WHO, 2 * SILENCE_SECONDS)
         ray.kill(registry)
         # Its name is free only a moment later, and `init` must not find it meanwhile.
         deadline = time.monotonic() + SILENCE_SECONDS

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ebbtide._errors import Error
-from ebbtide.ray import put, trim
+from ebbtide.ray.trim import trim
 
 PR_SET_PTRACER = 0x59616D61
 # The stages sleep, so idle threads count. Pausing a worker would add to its time.
@@ -41,9 +41,6 @@ class Watcher:
         with contextlib.suppress(trim.LeftAlone):
             self._plasma = trim.Plasma()
         self._profilers: dict[str, tuple[subprocess.Popen[str], int]] = {}
-
-    def start_store(self) -> None:
-        put(None)
 
     def backed_bytes(self) -> int | None:
         return self._plasma.backed_bytes() if self._plasma else None

@@ -13,10 +13,12 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ebbtide._errors import StoreFull
-from ebbtide.ray._isolation.cluster import Subcluster
-from ebbtide.ray._isolation.watcher import profile_this_worker
-from ebbtide.ray._objects import put
-from ebbtide.ray.trim import GIB, MIB
+from ebbtide.ray._objects.access import put
+from ebbtide.ray._objects.link import current_tenant
+from ebbtide.ray._objects.registry import stats
+from ebbtide.ray._tenants.benchmark.cluster import Subcluster
+from ebbtide.ray._tenants.benchmark.watcher import profile_this_worker
+from ebbtide.ray.trim.trim import GIB, MIB
 
 ROWS, ROW_BYTES = 4, 1_000_000
 # A tenant's models finish a batch this often, however many it has. Its CPUs are twice as fast.
@@ -149,10 +151,12 @@ def hoard(role: Role, is_stock: bool) -> dict[str, Any]:
             ).remote(role, node, is_stock)
             for node in role.subcluster.nodes
         ]
-        return {"hoarded_bytes": sum(ray.get(futures))}
+        hoarded, peaks = zip(*ray.get(futures), strict=True)
+        return {"hoarded_bytes": sum(hoarded), "peak_bytes": None if is_stock else sum(peaks)}
 
 
-def _hoard_here(role: Role, node: dict[str, Any], is_stock: bool) -> int:
+def _hoard_here(role: Role, node: dict[str, Any], is_stock: bool) -> tuple[int, int]:
+    """The bytes that it got to hold, and its peak in ebbtide."""
     role.profile("hoard")
     wanted_bytes = min(MOST_HOARD_BYTES, HOARD_STORES * node["Resources"]["object_store_memory"])
     count = int(wanted_bytes // HOARD_PIECE_BYTES)
@@ -169,4 +173,5 @@ def _hoard_here(role: Role, node: dict[str, Any], is_stock: bool) -> int:
     ended = role.meeting.ended.remote(role.trial)
     while not ray.wait([ended], timeout=HOARD_PAUSE_SECONDS)[0]:
         take()
-    return len(held) * HOARD_PIECE_BYTES
+    peak_bytes = 0 if is_stock else stats()[node["NodeID"]][current_tenant()]["peak_bytes"]
+    return len(held) * HOARD_PIECE_BYTES, peak_bytes

@@ -15,9 +15,10 @@ from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import list_registry_pickle_by_value
 
 from ebbtide._errors import Error, InvalidInput
-from ebbtide.ray import _placement, _registry
-from ebbtide.ray._link import TENANT_VARIABLE
-from ebbtide.ray._placement import LABEL
+from ebbtide.ray._objects import registry
+from ebbtide.ray._objects.link import TENANT_VARIABLE
+from ebbtide.ray._tenants import placement
+from ebbtide.ray._tenants.placement import LABEL
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ def run_tenants(
         ).remote(pickles[name], context, {LABEL: labels[name]}, memory)
         for name in pipelines
     }
-    _placement.follow({f.task_id().hex(): (name, labels[name]) for name, f in futures.items()})
+    placement.follow({f.task_id().hex(): (name, labels[name]) for name, f in futures.items()})
     results, failures = {}, {}
     try:
         for name, future in futures.items():
@@ -90,7 +91,7 @@ def _check(names: list[str], labels: dict[str, str], memory: int | None) -> None
     """Refuses what Ray would leave pending for ever."""
     if memory is not None and (type(memory) is not int or memory <= 0):
         raise InvalidInput(f"memory must be a positive number of bytes, not {memory!r}")
-    quotas = _registry.ask("plan").tenants if _registry.find() else names
+    quotas = registry.ask("plan").tenants if registry.find() else names
     nodes = [node for node in ray.nodes() if node["Alive"]]
     for name, label in labels.items():
         if name not in names:

@@ -3,8 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
-from ebbtide.ray._placement import Placement
-from ebbtide.ray.trim import MIB, size_text
+from ebbtide.ray._tenants.placement import Placement
+from ebbtide.ray.trim.trim import MIB, size_text
 
 MOST_OVERHEAD = 1.15
 GREEDY_LIMIT_BYTES = 64 * MIB
