@@ -44,9 +44,9 @@ class Node:
     def said(self):
         return self.server.stderr.readline()
 
-    def reload(self):
+    def reload(self, *, losing_objects=False):
         """Returns what the server says, up to its verdict."""
-        self.server.send_signal(signal.SIGHUP)
+        self.server.send_signal(signal.SIGUSR1 if losing_objects else signal.SIGHUP)
         said = ""
         while "reloaded" not in said:
             line = self.said()

@@ -33,6 +33,8 @@ def test_a_server_logs_its_troubles_with_times_and_without_a_flood(tmp_path):
         _ref = store.put(bytes(3 * MIB))
         with pytest.raises(ebbtide.StoreFull):
             store.put(bytes(3 * MIB), timeout=0)
+        stats = store.stats()
+        assert stats["spill_errors"] > 0 and stats["refusals"] == 101
         server.send_signal(signal.SIGTERM)
         log += server.stderr.read()
     assert all(re.fullmatch(LINE, line) for line in log.splitlines()) and "\x1b" not in log

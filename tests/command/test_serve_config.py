@@ -239,7 +239,10 @@ def test_a_reload_changes_quotas_and_tenants_and_a_bad_one_nothing(node, fork):
         assert a.step() == (7, b"kept") and b.step()[0] >= 62
 
         node.write("128MiB", a={"limit": "100MiB"}, c={"reserve": "16MiB"})
-        assert "tenant b has ended" in node.reload() and not node.socket("b").exists()
+        assert (
+            "tenant b has ended" in node.reload(losing_objects=True)
+            and not node.socket("b").exists()
+        )
         assert a.step()[0] in [99, 100] and fork(capacity, "c", 0).step()[1] == b"kept"
         with pytest.raises(ebbtide.StoreGone):
             b.step()
@@ -251,7 +254,7 @@ def test_a_reload_changes_quotas_and_tenants_and_a_bad_one_nothing(node, fork):
         assert a.step()[0] in [99, 100] and node.stats("c")["names"] == 1
 
         node.write("128MiB", more='retain = "forever"', a={"limit": "4MiB"})
-        node.reload()
+        node.reload(losing_objects=True)
         # Until its keeper has taken the idle blocks back, a member can recycle them.
         assert eventually(lambda: node.stats("a")["backed_bytes"] <= 4 * MIB, PATIENCE)
         assert a.step() == (3, b"kept")
@@ -271,7 +274,7 @@ def test_a_user_who_is_dropped_from_a_tenant_sees_nothing_more_of_it(node, fork)
         node.reload()
         assert fork(member, UIDS["b"]).step() == 2
         node.write("64MiB", a={"uids": [UIDS["b"]]})
-        assert "lost a uid" in node.reload()
+        assert "lost a uid" in node.reload(losing_objects=True)
         assert fork(member, UIDS["b"]).step() == 1
         with pytest.raises(ebbtide.StoreGone):
             first.step()

@@ -21,6 +21,10 @@ pub(crate) enum Failure {
     TooLarge { file: String, limit: ebbtide::Size },
     #[error("the store has no object named {:?}. `ebbtide ls` lists them.", excerpt(.0))]
     NoSuchName(String),
+    #[error(
+        "a reload would {0}. Send the server SIGUSR1 in place of SIGHUP to reload and lose them."
+    )]
+    WouldLoseObjects(String),
     /// The report has already said what they are.
     #[error("there are findings")]
     Findings,

@@ -64,18 +64,19 @@ pub use {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        Awaited, JOB_VARIABLE, Job, Launcher, Message, Object, Pin, RUN_VARIABLE, RawDraft,
+        Admin, Awaited, JOB_VARIABLE, Job, Launcher, Message, Object, Pin, RUN_VARIABLE, RawDraft,
         SOCKET_VARIABLE, Scope, Session, Ticket, Writable, observe, observe_inventory,
         observe_stats, report_attachment,
     };
     pub use crate::deadline::Deadline;
     pub use crate::excerpt::excerpt;
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
-    pub use crate::keeper::{
-        Node, NodeConfig, Quota, Server, SpillConfig, TenantConfig, become_private_keeper,
-    };
+    pub use crate::keeper::{Node, Server, become_private_keeper};
     pub use crate::logging::SERVER_LOG;
-    pub use crate::protocol::{Address, Inventory, ListedMember, ListedObject, check_name};
+    pub use crate::protocol::{
+        Address, Ending, Inventory, ListedMember, ListedObject, NodeConfig, Quota, RunningNode,
+        SpillConfig, TenantConfig, check_name,
+    };
     pub use crate::sys::copy_into_object;
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::sys::{FileMapping, for_each_shared_mapping};

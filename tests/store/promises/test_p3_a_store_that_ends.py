@@ -45,7 +45,7 @@ def test_only_views_and_messages_stay(tmp_path, ending):
 
         if ending == "a tenant is removed":
             config.write_text(TENANT.format("b", tmp_path))
-            server.send_signal(signal.SIGHUP)
+            server.send_signal(signal.SIGUSR1)
         else:
             server.send_signal(signal.SIGTERM)
             assert server.wait(PATIENCE) == 0

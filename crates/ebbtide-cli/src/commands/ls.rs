@@ -21,7 +21,7 @@ pub(crate) struct Options {
 }
 
 pub(super) fn ls(Options { target, json }: Options) -> Result<(), Failure> {
-    let names = target.connect()?.names()?;
+    let names = target.administer()?.names()?;
     if json {
         let entries = names.iter().map(|entry| {
             json!({

@@ -6,11 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use ebbtide::internal::{Address, Deadline, Job, Session, parse_disk_size};
+use ebbtide::internal::{Address, Admin, Deadline, Job, Session, parse_disk_size};
 use ebbtide::{Config, Retain, Size, Store};
 
 use super::cautions;
 use crate::failure::Failure;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub(crate) struct Settings {
@@ -62,6 +64,11 @@ impl Target {
         given.or_else(Job::chosen_address).or_else(|| Some(Job::inherited()?.address())).ok_or_else(
             || Failure::BadInput("which store? Pass --socket PATH, or set EBBTIDE_SOCKET.".into()),
         )
+    }
+
+    /// For what needs no object's bytes, which root and the server's user may do to any tenant.
+    pub(crate) fn administer(&self) -> Result<Admin, Failure> {
+        Ok(Admin::connect(&self.address()?, ANSWER_TIMEOUT)?)
     }
 
     pub(crate) fn connect(&self) -> Result<Store, Failure> {

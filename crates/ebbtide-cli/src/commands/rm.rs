@@ -17,7 +17,7 @@ pub(crate) struct Options {
 
 pub(super) fn rm(Options { target, names }: Options) -> Result<(), Failure> {
     names.iter().try_for_each(|name| check_name(name))?;
-    let store = target.connect()?;
+    let mut store = target.administer()?;
     let mut last_missing = None;
     for name in names {
         if !store.delete(&name)? {

@@ -50,9 +50,14 @@ pub(super) fn stats(Options { target, json }: Options) -> Result<(), Failure> {
     ] {
         writeln!(out, "{label:<14}{:>11}  {meaning}", Size(bytes))?;
     }
-    for (label, count) in
-        [("objects", stats.objects), ("names", stats.names), ("processes", stats.members)]
-    {
+    for (label, count) in [
+        ("objects", stats.objects),
+        ("names", stats.names),
+        ("processes", stats.members),
+        ("waiting", stats.waiters),
+        ("refusals", stats.refusals),
+        ("spill errors", stats.spill_errors),
+    ] {
         writeln!(out, "{label:<14}{count:>11}")?;
     }
     Ok(writeln!(out, "{:<14}{:>11}", "tenant", inert(&stats.tenant))?)

@@ -20,7 +20,7 @@ pub(crate) struct Options {
 }
 
 pub(super) fn trim(Options { target, json }: Options) -> Result<(), Failure> {
-    let store = target.connect()?;
+    let mut store = target.administer()?;
     let before = store.stats()?.backed_bytes;
     store.trim()?;
     let after = store.stats()?.backed_bytes;

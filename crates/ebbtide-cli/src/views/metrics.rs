@@ -10,8 +10,9 @@ use crate::wording::unicode;
 
 type Figure = fn(&Stats) -> u64;
 
-const STORE_METRICS: [(&str, &str, Figure); 11] = [
+const STORE_METRICS: [(&str, &str, Figure); 15] = [
     ("limit_bytes", "The most that the tenant may hold.", |stats| stats.limit_bytes),
+    ("reserve_bytes", "What no other tenant can take.", |stats| stats.reserve_bytes),
     ("backed_bytes", "What the kernel has given it.", |stats| stats.backed_bytes),
     ("live_bytes", "Objects that something holds.", |stats| stats.live_bytes),
     ("warm_bytes", "Free, and kept for reuse.", |stats| stats.warm_bytes),
@@ -20,6 +21,11 @@ const STORE_METRICS: [(&str, &str, Figure); 11] = [
     ("objects", "Objects that something holds.", |stats| stats.objects),
     ("names", "Names of objects.", |stats| stats.names),
     ("members", "Connected processes.", |stats| stats.members),
+    ("waiters", "Calls that are waiting for room.", |stats| stats.waiters),
+    ("refusals_total", "Calls that found no room, and clients turned away.", |stats| {
+        stats.refusals
+    }),
+    ("spill_errors_total", "Failures of the spill file.", |stats| stats.spill_errors),
     ("grants_total", "Requests for blocks that reached the keeper.", |stats| stats.grants),
     ("cold_granted_bytes_total", "Memory that had to be newly backed.", |s| s.cold_granted_bytes),
 ];

@@ -1,5 +1,6 @@
 //! A member's side of a store. It has no thread and no runtime, so it survives `fork`.
 
+mod admin;
 mod allocate;
 mod draft;
 mod fork;
@@ -21,6 +22,7 @@ mod ticket;
 mod turn;
 mod writable;
 
+pub use admin::Admin;
 pub use draft::{Draft, RawDraft};
 pub use job::{JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment};
 pub use object::{Object, Ref, View};

@@ -7,9 +7,8 @@ mod config;
 mod core;
 mod driver;
 
-pub use self::core::Quota;
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::core::sim::mischief;
 pub use config::Config;
-pub use driver::{Node, NodeConfig, Server, SpillConfig, TenantConfig, become_private_keeper};
+pub use driver::{Node, Server, become_private_keeper};
 pub(crate) use driver::{ORDERS_VARIABLE, Orders};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{InventoryPage, Nonce, Proof};
+use super::{InventoryPage, Nonce, Proof, RunningNode};
 use crate::sys::process::ProcessId;
 use crate::table::ObjectId;
 pub(crate) use crate::{DiskFault, Holder, Limit};
@@ -96,6 +96,8 @@ pub(crate) enum Request {
         slot: u32,
         pinner: Pinner,
     },
+    /// The whole node's configuration, for root and the server's own user.
+    Node,
 }
 
 /// Whose pin it is. A member may register a block once for reading and once for writing.
@@ -156,6 +158,8 @@ pub(crate) enum Reply {
     Inventory(InventoryPage),
     /// The whole block, unless it cannot be pinned.
     Pinned(Option<Range<u64>>),
+    /// `None` from a store that is not a node's tenant.
+    Node(Option<RunningNode>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -192,7 +196,7 @@ pub(crate) struct Welcome {
     pub store_id: u64,
     pub arena_bytes: u64,
     pub slots: u32,
-    /// An observer gets no descriptors, and may ask for statistics only.
+    /// An observer or an administrator gets no descriptors, and may ask for little.
     pub is_member: bool,
     pub spills: bool,
 }

@@ -4,6 +4,7 @@ mod address;
 mod frame;
 mod inventory;
 mod messages;
+mod node;
 
 pub use address::Address;
 pub(crate) use address::{Nonce, Proof, Secret, Side};
@@ -12,6 +13,7 @@ pub(crate) use inventory::InventoryPage;
 pub use inventory::{Inventory, ListedMember, ListedObject};
 pub(crate) use messages::*;
 pub use messages::{NamedObject, Stats};
+pub use node::{Ending, NodeConfig, Quota, RunningNode, SpillConfig, TenantConfig};
 
 /// Covers the messages and the table's layout. Any change to either needs a new number.
 pub(crate) const VERSION: u32 = 2;

@@ -1,6 +1,7 @@
 //! `serve`.
 
 mod config;
+mod reload;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -14,7 +15,7 @@ use std::sync::atomic::AtomicBool;
 use clap::Args;
 use ebbtide::Size;
 use ebbtide::internal::{Node, NodeConfig, SERVER_LOG, SOCKET_VARIABLE, Server};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 
 use super::cautions;
@@ -29,10 +30,10 @@ pub(crate) struct Options {
     socket: Option<PathBuf>,
     #[command(flatten)]
     settings: Settings,
-    /// Serve the tenants of a TOML file, which SIGHUP reads again
+    /// Serve the tenants of a TOML file, which SIGHUP reads again, and SIGUSR1 even if objects are lost
     #[arg(long, value_name = "FILE", conflicts_with_all = ["socket", "Settings"])]
     config: Option<PathBuf>,
-    /// Only check the file
+    /// Only check the file, and say what reloading it would do to a running server
     #[arg(long, requires = "config", conflicts_with_all = ["socket", "Settings"])]
     check: bool,
     /// Serve a dashboard and /metrics, at a port on loopback or at HOST:PORT
@@ -63,7 +64,8 @@ fn serve_one(socket: &Path, settings: &Settings) -> Result<(), Failure> {
 }
 
 fn serve_tenants(file: &Path) -> Result<(), Failure> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(cannot_catch_signals)?;
+    let mut signals =
+        Signals::new([SIGHUP, SIGUSR1, SIGINT, SIGTERM]).map_err(cannot_catch_signals)?;
     let (plan, cautions) = config::read(file)?;
     let mut node = Node::start(&plan)?;
     for tenant in &plan.tenants {
@@ -71,10 +73,9 @@ fn serve_tenants(file: &Path) -> Result<(), Failure> {
     }
     log_cautions(&cautions);
     tell_service_manager();
-    for _ in signals.forever().take_while(|signal| *signal == SIGHUP) {
-        match config::read(file).and_then(|read| Ok(node.apply(&read.0).map(|()| read)?)) {
-            Ok((plan, cautions)) => {
-                log_cautions(&cautions);
+    for signal in signals.forever().take_while(|signal| [SIGHUP, SIGUSR1].contains(signal)) {
+        match reload(&mut node, file, signal == SIGUSR1) {
+            Ok(plan) => {
                 tracing::info!(target: SERVER_LOG, "reloaded {}: {}", file.display(), summary(&plan))
             }
             Err(why) => {
@@ -85,10 +86,33 @@ fn serve_tenants(file: &Path) -> Result<(), Failure> {
     Ok(())
 }
 
+fn reload(node: &mut Node, file: &Path, may_lose_objects: bool) -> Result<NodeConfig, Failure> {
+    let (next, cautions) = config::read(file)?;
+    node.running().check_change(&next)?;
+    if !may_lose_objects {
+        reload::refuse(&reload::losses(node.running(), &next))?;
+    }
+    node.apply(&next)?;
+    log_cautions(&cautions);
+    Ok(next)
+}
+
 fn check(file: &Path) -> Result<(), Failure> {
     let (plan, notes) = config::read(file)?;
     cautions::print(&notes);
-    Ok(writeln!(io::stdout(), "{} is valid: {}", file.display(), summary(&plan))?)
+    let mut out = io::stdout();
+    writeln!(out, "{} is valid: {}", file.display(), summary(&plan))?;
+    let running = match reload::find_running(&plan) {
+        Ok(Some(running)) => running,
+        Ok(None) => return Ok(()),
+        Err(why) => return Ok(writeln!(out, "What a reload would do is unknown: {why}")?),
+    };
+    running.check_change(&plan)?;
+    let losses = reload::losses(&running, &plan);
+    let mut changes = reload::changes(&running, &plan, &losses);
+    changes.extend(changes.is_empty().then(|| "change nothing".into()));
+    changes.iter().try_for_each(|change| writeln!(out, "A reload would {change}."))?;
+    reload::refuse(&losses)
 }
 
 fn log_cautions(cautions: &[String]) {

@@ -73,7 +73,24 @@ fn stores(survey: &Survey) -> Vec<String> {
     let rows: Vec<_> = answering(survey).map(row).collect();
     let lines =
         if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 7, rows) };
-    [lines, troubles(survey)].concat()
+    [lines, contention(survey), troubles(survey)].concat()
+}
+
+/// A table of its own, since most stores have nothing to show in it.
+fn contention(survey: &Survey) -> Vec<String> {
+    let row = |(tenant, _, stats): (String, &SeenStore, &Stats)| {
+        let counts = [stats.waiters, stats.refusals, stats.spill_errors];
+        let [waiting, refused, spill_errors] = counts.map(|count| count.to_string());
+        let row = [tenant, size(stats.reserve_bytes), waiting, refused, spill_errors];
+        (stats.reserve_bytes > 0 || counts != [0; 3]).then_some(row)
+    };
+    let rows: Vec<_> = answering(survey).filter_map(row).collect();
+    let heading = ["TENANT", "RESERVE", "WAITING", "REFUSED", "SPILL ERRORS"];
+    if rows.is_empty() {
+        Vec::new()
+    } else {
+        [vec![String::new()], align(heading, 4, rows)].concat()
+    }
 }
 
 fn troubles(survey: &Survey) -> Vec<String> {

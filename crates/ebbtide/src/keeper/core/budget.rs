@@ -13,12 +13,6 @@ use crate::protocol::Limit;
 /// A member waits in slices, and its tenant keeps its place in line between two of them.
 const WANT_GRACE_MS: Millis = 50;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Quota {
-    pub reserve_bytes: u64,
-    pub limit_bytes: u64,
-}
-
 #[derive(Clone, Copy)]
 struct Want {
     /// Beyond what the tenant uses.

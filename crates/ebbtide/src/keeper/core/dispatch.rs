@@ -1,7 +1,7 @@
 //! The keeper itself: which part gets a request, and what a tick does.
 
 use super::admission::{Admission, Grantor, Need};
-use super::budget::{Quota, Share};
+use super::budget::Share;
 use super::ending;
 use super::heap::Heap;
 use super::host::{Host, Millis, Punch, Transfer, Transferred};
@@ -15,7 +15,7 @@ use super::tenancy::Tenancy;
 use super::waiting::{Awaited, ClientId, Clients, Waiter};
 use crate::Retain;
 use crate::keeper::Config;
-use crate::protocol::{DiskFault, Refusal, Reply, Request};
+use crate::protocol::{DiskFault, Quota, Refusal, Reply, Request};
 use crate::sys::Abilities;
 use crate::table::{MemberId, Table};
 
@@ -199,6 +199,8 @@ impl<'t, H: Host> Keeper<'t, H> {
                 objects.probe(memory);
                 Reply::Done(true)
             }
+            // The driver answers for a node itself.
+            Request::Node => Reply::Node(None),
             Request::Hello { .. } | Request::Join { .. } => {
                 return Err(Refusal::Protocol("the handshake is already over".into()));
             }

@@ -45,7 +45,6 @@ mod tenancy;
 mod tests;
 mod waiting;
 
-pub use budget::Quota;
 pub(crate) use budget::{Budget, Share};
 pub(crate) use dispatch::Keeper;
 pub(crate) use host::{Host, Millis, Punch, Transfer, Transferred};

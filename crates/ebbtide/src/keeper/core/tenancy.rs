@@ -1,13 +1,13 @@
 //! A store's limit, and what it owes as one tenant among several: it stays within its quota, and
 //! gives way to those who wait.
 
-use super::budget::{Debt, Quota, Share};
+use super::budget::{Debt, Share};
 use super::custody::MAX_HOLDS;
 use super::host::Host;
 use super::inspection::Inspection;
 use super::memory::Memory;
 use super::objects::Objects;
-use crate::protocol::{Limit, Shortage};
+use crate::protocol::{Limit, Quota, Shortage};
 use crate::table::Phase;
 use crate::units::MIB;
 

@@ -1,13 +1,14 @@
 //! One client's socket: the handshake, and then one request at a time.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 
 use super::host::Files;
 use crate::keeper::core::Millis;
 use crate::protocol::{
-    GREETING, Inbox, Nonce, Refusal, Reply, Request, Secret, Side, Welcome, encode,
+    GREETING, Inbox, Nonce, Refusal, Reply, Request, RunningNode, Secret, Side, Welcome, encode,
 };
 use crate::sys::{self, socket};
 
@@ -19,6 +20,7 @@ pub(super) struct Door<'a> {
     pub secret: Option<Secret>,
     /// A tenant's users. Without any, the store is its owner's.
     pub users: Vec<u32>,
+    pub node: Option<Arc<RunningNode>>,
 }
 
 /// The connection is to be closed. The client has been told why, if it is listening.
@@ -28,9 +30,26 @@ pub(super) struct Closed(pub Option<Refusal>);
 enum Stage {
     New,
     Challenged(Nonce),
-    /// The right user without the secret, or one who runs the store and is not of its tenant.
+    /// The user of a private store, without its secret.
     Observer,
+    /// Root or the server's user, at a tenant that is not theirs.
+    Administrator,
     Member,
+}
+
+impl Stage {
+    /// Whether the core is to get the request.
+    fn allows(self, request: &Request) -> bool {
+        match request {
+            Request::Stats | Request::Inventory { .. } => {
+                matches!(self, Self::Observer | Self::Administrator | Self::Member)
+            }
+            Request::List { .. } | Request::Delete { .. } | Request::Trim => {
+                matches!(self, Self::Administrator | Self::Member)
+            }
+            _ => self == Self::Member,
+        }
+    }
 }
 
 pub(super) struct Connection {
@@ -38,6 +57,8 @@ pub(super) struct Connection {
     inbox: Inbox,
     stage: Stage,
     may_join: bool,
+    /// Whether it is the server's user or root.
+    is_in_charge: bool,
     awaits_reply: bool,
     heard_at: Millis,
 }
@@ -51,8 +72,15 @@ impl Door<'_> {
         let is_in_charge = peer == owner || (peer == 0 && self.secret.is_none());
         let may_join = self.users.contains(&peer) || (self.users.is_empty() && is_in_charge);
         let (inbox, stage) = (Inbox::default(), Stage::New);
-        let connection =
-            Connection { socket, inbox, stage, may_join, awaits_reply: false, heard_at: now };
+        let connection = Connection {
+            socket,
+            inbox,
+            stage,
+            may_join,
+            is_in_charge,
+            awaits_reply: false,
+            heard_at: now,
+        };
         if may_join || is_in_charge {
             return Ok(connection);
         }
@@ -97,8 +125,14 @@ impl Connection {
             return Err(self.refuse(Refusal::Protocol("send one request at a time".into())));
         }
         match (self.stage, request) {
-            (Stage::Member, request)
-            | (Stage::Observer, request @ (Request::Stats | Request::Inventory { .. })) => {
+            (Stage::Member | Stage::Administrator, Request::Node) => {
+                if !self.is_in_charge {
+                    let why = "only root and the server's user may see its configuration";
+                    return Err(self.refuse(Refusal::AccessDenied(why.into())));
+                }
+                self.send(&Reply::Node(door.node.as_deref().cloned()), &[])?;
+            }
+            (stage, request) if stage.allows(&request) => {
                 self.awaits_reply = true;
                 return Ok(Some(request));
             }
@@ -113,17 +147,23 @@ impl Connection {
                     proof.is_some_and(|p| secret.verify(Side::Member, &challenge, &p))
                 };
                 let is_member = self.may_join && door.secret.is_none_or(is_proven);
-                self.stage = if is_member { Stage::Member } else { Stage::Observer };
+                self.stage = match door.secret {
+                    _ if is_member => Stage::Member,
+                    Some(_) => Stage::Observer,
+                    None => Stage::Administrator,
+                };
                 let files = [door.files.arena.as_fd(), door.files.table.as_fd()];
                 self.send(
                     &Reply::Welcome(Welcome { is_member, ..door.files.welcome }),
                     if is_member { &files } else { &[] },
                 )?;
             }
-            (Stage::Observer, _) => {
+            (Stage::Observer | Stage::Administrator, _) => {
                 let why = match door.secret {
                     Some(_) => "without its job's secret, a private store gives statistics only",
-                    None => "a user who is not among a tenant's uids gets statistics only",
+                    None => {
+                        "a user who is not among a tenant's uids can only inspect it, delete and trim"
+                    }
                 };
                 return Err(self.refuse(Refusal::AccessDenied(why.into())));
             }
@@ -135,7 +175,10 @@ impl Connection {
     /// Hands `reply` back if the kernel has no memory for it just now. After a hang-up, the client
     /// would repeat a request that has taken effect.
     pub(super) fn answer(&mut self, mut reply: Reply) -> Result<Option<Reply>, Closed> {
-        if let (Stage::Observer, Reply::Inventory(page)) = (self.stage, &mut reply) {
+        // A dashboard shows an administrator's inventory to whoever can reach its port.
+        if let (Stage::Observer | Stage::Administrator, Reply::Inventory(page)) =
+            (self.stage, &mut reply)
+        {
             page.objects.iter_mut().for_each(|object| object.name = None);
         }
         let sent =

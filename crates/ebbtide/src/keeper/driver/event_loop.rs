@@ -97,7 +97,7 @@ pub(super) fn keep_in(
             files.welcome.arena_bytes,
             sys::page_bytes(),
         ),
-        door: Door { files: &files, secret, users: Vec::new() },
+        door: Door { files: &files, secret, users: Vec::new(), node: None },
         journal: Journal::new("the store".into()),
         epoll,
         listener,
@@ -229,7 +229,8 @@ impl Driver<'_> {
     fn read_lease(&mut self, lease: &Lease) -> bool {
         lease.bell.silence();
         let Some(terms) = lease.terms() else { return false };
-        self.keeper.set_terms(terms.quota, terms.retain);
+        self.keeper.set_terms(terms.quota, terms.node.config.retain);
+        self.door.node = Some(terms.node);
         self.keeper.set_spill_limit(terms.spill_limit_bytes);
         (self.door.users, self.max_connections) = (terms.users, terms.max_connections);
         while self.connections.len() > self.max_connections && self.close_longest_idle() {}

@@ -1,21 +1,22 @@
 //! The terms on which a node keeps a tenant's store.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
+use crate::Result;
 use crate::error::Context;
-use crate::keeper::core::{Budget, Quota, Share};
+use crate::keeper::core::{Budget, Share};
+use crate::protocol::{Quota, RunningNode};
 use crate::sys::Bell;
-use crate::{Result, Retain};
 
 /// What a reload can change while the store lives on.
 #[derive(Clone)]
 pub(super) struct Terms {
     pub quota: Quota,
-    pub retain: Retain,
     pub spill_limit_bytes: Option<u64>,
     pub users: Vec<u32>,
     pub max_connections: usize,
+    pub node: Arc<RunningNode>,
 }
 
 /// What the node and a tenant's thread share.

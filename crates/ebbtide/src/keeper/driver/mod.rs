@@ -12,7 +12,7 @@ mod server;
 mod spiller;
 mod tenant;
 
-pub use node::{Node, NodeConfig, SpillConfig, TenantConfig};
+pub use node::Node;
 pub use private::become_private_keeper;
 pub(crate) use private::{ORDERS_VARIABLE, Orders};
 pub use server::Server;

@@ -6,8 +6,8 @@ use serde::Deserialize;
 
 use super::{Sim, blank_table};
 use crate::keeper::Config;
-use crate::keeper::core::{Budget, ClientId, Quota};
-use crate::protocol::{BLOCK_ALIGNMENT, Reply, Request, encode};
+use crate::keeper::core::{Budget, ClientId};
+use crate::protocol::{BLOCK_ALIGNMENT, Quota, Reply, Request, encode};
 use crate::table::{Shared, Table, Word};
 use crate::units::MIB;
 use crate::{Retain, Size};

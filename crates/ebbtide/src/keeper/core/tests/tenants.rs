@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use super::sim::{Block, PAGE, Sim};
 use crate::Retain;
 use crate::keeper::Config;
-use crate::keeper::core::{Budget, ClientId, Host, Millis, Quota};
-use crate::protocol::{Allocation, Grant, Limit, Refusal, Reply, Request, Shortage};
+use crate::keeper::core::{Budget, ClientId, Host, Millis};
+use crate::protocol::{Allocation, Grant, Limit, Quota, Refusal, Reply, Request, Shortage};
 use crate::table::MemberId;
 use crate::units::{GIB, MIB};
 

@@ -11,8 +11,8 @@ use super::steps::Run;
 use crate::Size;
 use crate::keeper::Config;
 use crate::keeper::core::sim::{Call, Faults, HEADER_BYTES, PAGE, Sim, blank_table};
-use crate::keeper::core::{Budget, Millis, Quota};
-use crate::protocol::Limit;
+use crate::keeper::core::{Budget, Millis};
+use crate::protocol::{Limit, Quota};
 use crate::table::Word;
 use crate::units::{KIB, MIB};
 
