@@ -33,6 +33,7 @@ def main():
     assert true_bytes <= 64 * MIB and abs(stats["backed_bytes"] - true_bytes) < MIB, stats
     assert (stats["is_measured"], stats["returns_memory"]) == (False, False)
     assert "unknown" in subprocess.check_output([EBBTIDE, "stats"], text=True)
+    assert "may be larger" in subprocess.check_output([EBBTIDE, "explain"], text=True)
     print("checked")
 
 

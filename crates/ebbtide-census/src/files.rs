@@ -172,6 +172,10 @@ impl<'a> Files<'a> {
 
     /// Sizes the files that nothing else could, by the slow `smaps` of those who map them.
     pub(crate) fn measure_by_mapped_pages(&mut self) {
+        if !ebbtide::internal::kernel_counts_pages() {
+            let nameless = self.files.values_mut().filter(|file| file.is_deleted);
+            nameless.for_each(|file| file.backed_bytes = None);
+        }
         let is_unsized = |file: &&File| file.backed_bytes.is_none() && file.is_deleted;
         let holders = self.files.values().filter(is_unsized).flat_map(|file| &file.pids);
         let mut reader = Reader::default();

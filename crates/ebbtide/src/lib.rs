@@ -77,9 +77,9 @@ pub mod internal {
         Address, Ending, Inventory, ListedMember, ListedObject, NodeConfig, Quota, RunningNode,
         SpillConfig, TenantConfig, check_name,
     };
-    pub use crate::sys::copy_into_object;
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::sys::{FileMapping, for_each_shared_mapping};
+    pub use crate::sys::{copy_into_object, kernel_counts_pages};
     pub use crate::table::ObjectId;
     pub use crate::units::{parse_disk_size, parse_duration};
 }

@@ -3,8 +3,9 @@
 use std::os::fd::AsFd;
 
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
-use super::{backed_bytes, page_bytes, punch};
+use super::{backed_bytes, create_memfd, page_bytes, punch};
 
 /// Linux has both. gVisor has neither.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,4 +29,12 @@ impl Abilities {
             punches_holes: !refusal.is_some_and(is_lacking),
         }
     }
+}
+
+/// Whether a memory file's `st_blocks` tells what it takes, as far as can be found out.
+pub fn kernel_counts_pages() -> bool {
+    // A file beyond `ulimit -f` would raise a signal.
+    let may_probe = getrlimit(Resource::Fsize).current.is_none_or(|bytes| bytes >= page_bytes());
+    let file = may_probe.then(|| create_memfd("probe", page_bytes()).ok()).flatten();
+    file.is_none_or(|file| Abilities::probe(file).counts_pages)
 }

@@ -17,6 +17,7 @@ mod spill_file;
 mod words;
 
 pub(crate) use abilities::Abilities;
+pub use abilities::kernel_counts_pages;
 pub(crate) use bell::Bell;
 pub use copy::copy_into_object;
 pub(crate) use file::{CheckedFd, backed_bytes, create_memfd, has_data, punch};
