@@ -69,6 +69,7 @@ $(filter-out test-store test-command,$(AREAS)): .venv/dev
 test-loaders: .venv/oldest/installed
 test-k8s: .venv/pathways/installed
 test-compat: wheel
+test-shm: .venv/glibc-2.28 .venv/glibc-2.39
 test-ray: .venv/old-ray/installed .venv/middle-ray/installed
 # Several clusters at once would miss Ray's own deadlines.
 test-ray: JOBS = 0
@@ -197,6 +198,11 @@ kubernetes: .venv/kubernetes/bin/helm
 .venv/kubernetes/bin/helm: | .venv/tools
 	micromamba create --quiet --yes --prefix $(abspath .venv/kubernetes) \
 		--override-channels --channel conda-forge kubernetes-server=1.34 etcd kubernetes-helm=4 prometheus
+
+# Other C libraries for tests/shm, which skips what needs them if they are not there.
+.venv/glibc-%: | .venv/tools
+	-micromamba create --quiet --yes --prefix $(abspath $@) \
+		--override-channels --channel conda-forge sysroot_linux-64=$* libgcc
 
 clean:
 	rm -rf .venv dist target

@@ -25,6 +25,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     cargo.args(["--", "--cfg", "preloaded", "-C", "link-arg=-nostartfiles"]);
     // A symbol that the C library lacks would stop every program of a job.
     cargo.args(["-C", "link-arg=-Wl,-z,defs", "-l", "c"]);
+    // A thread that is cancelled in `open` unwinds through the library.
+    cargo.args(["-C", "force-unwind-tables=yes"]);
     for name in OUTER_ONLY {
         cargo.env_remove(name);
     }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use ebbtide::internal::{FileMapping, for_each_shared_mapping};
+use ebbtide_preload::shm::names::FileId;
 use rustix::fs::{self, AtFlags, Dir, FileType};
 
 use crate::mappings;
@@ -30,6 +31,8 @@ pub(crate) enum Key {
 pub(crate) struct File {
     pub location: Location,
     pub is_deleted: bool,
+    /// It is a memory file that its job sees in `/dev/shm`.
+    pub stands_for_tmpfs: bool,
     /// What the kernel has backed, if it would say.
     pub backed_bytes: Option<u64>,
     /// Failing that, the pages that processes have mapped.
@@ -41,7 +44,15 @@ pub(crate) struct File {
 impl File {
     fn at(location: Location) -> Self {
         let pids = BTreeSet::new();
-        Self { location, is_deleted: false, backed_bytes: None, mapped_bytes: 0, uid: None, pids }
+        Self {
+            location,
+            is_deleted: false,
+            stands_for_tmpfs: false,
+            backed_bytes: None,
+            mapped_bytes: 0,
+            uid: None,
+            pids,
+        }
     }
 
     fn measure(&mut self, status: Status) {
@@ -63,6 +74,8 @@ pub(crate) struct Files<'a> {
     pub usage: Vec<(Device, Location, u64)>,
     /// By socket inode: a process that has it open.
     pub sockets: HashMap<u64, u32>,
+    /// The names of the files of `run --shm`.
+    pub markers: HashMap<FileId, Location>,
     /// Processes whose private mappings have not been looked at.
     skimmed: Vec<u32>,
 }
@@ -77,6 +90,7 @@ impl<'a> Files<'a> {
             files,
             usage: Vec::new(),
             sockets: HashMap::new(),
+            markers: HashMap::new(),
             skimmed: Vec::new(),
         }
     }

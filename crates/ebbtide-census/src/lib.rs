@@ -20,6 +20,7 @@ mod mappings;
 mod mounts;
 mod processes;
 mod reader;
+mod roomy;
 mod segments;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use ebbtide_preload::shm::names::FileId;
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Mode, OFlags};
 
 use crate::files::Files;
@@ -72,7 +73,10 @@ impl Walk<'_, '_> {
         };
         while let (Some(Ok(entry)), Ok(parent)) = (directory.read(), directory.fd()) {
             let name = entry.file_name();
-            let matters = matches!(entry.file_type(), FileType::RegularFile | FileType::Directory);
+            let matters = matches!(
+                entry.file_type(),
+                FileType::RegularFile | FileType::Directory | FileType::Symlink
+            );
             if !matters || matches!(name.to_bytes(), b"." | b"..") {
                 continue;
             }
@@ -89,6 +93,9 @@ impl Walk<'_, '_> {
             let location = Location { path, seen_by: at.seen_by };
             if status.kind == FileType::RegularFile {
                 self.files.note_listed(status, location);
+            } else if status.kind == FileType::Symlink {
+                let target = fs::readlinkat(parent, name, Vec::new()).unwrap_or_default();
+                self.files.markers.extend(FileId::of_marker(target.as_bytes()).zip(Some(location)));
             } else if self.visited.insert((device, status.inode)) {
                 let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
                 let child = fs::openat(parent, name, flags, Mode::empty()).ok();

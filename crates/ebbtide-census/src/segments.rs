@@ -77,6 +77,7 @@ pub(crate) fn identify(proc: &Path, mut files: Files<'_>, processes: &[Process])
         files.note_private_mappings();
     }
     files.measure_by_mapped_pages();
+    crate::roomy::give_names(proc, &mut files);
     let mut segments = unlisted_rests(proc, &files);
     let euid = rustix::process::geteuid().as_raw();
     let may_be_held_unseen = |file: &File| {
@@ -102,7 +103,7 @@ fn describe(proc: &Path, key: &Key, file: &File, memfd_device: Option<Device>) -
             let place = if namespace.is_none() { Place::SystemV(*id) } else { Place::Nowhere };
             (format!("shmid {id}").into(), Kind::SystemV, place)
         }
-        Key::Inode(device, _) if Some(*device) == memfd_device => {
+        Key::Inode(device, _) if Some(*device) == memfd_device && !file.stands_for_tmpfs => {
             let path = path.as_os_str().as_bytes();
             let name = std::ffi::OsStr::from_bytes(path.strip_prefix(b"/").unwrap_or(path));
             match path.strip_prefix(b"/memfd:") {

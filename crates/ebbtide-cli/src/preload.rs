@@ -22,10 +22,13 @@ const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 const FILE_PREFIX: &str = "libebbtide-";
 
 /// Has `command` and all that it starts load the library, after any that the user preloads.
-pub(crate) fn inject(command: &mut Command) -> Result<(), Failure> {
+/// Gives the library's folder, which is this user's own.
+pub(crate) fn inject(command: &mut Command) -> Result<PathBuf, Failure> {
+    let mut library = install()?;
     let inherited = std::env::var_os(PRELOAD_VARIABLE).unwrap_or_default();
-    command.env(PRELOAD_VARIABLE, with_library(inherited.as_bytes(), &install()?));
-    Ok(())
+    command.env(PRELOAD_VARIABLE, with_library(inherited.as_bytes(), &library));
+    library.pop();
+    Ok(library)
 }
 
 /// The copy of an enclosing job, which may be of another version, makes way.

@@ -40,11 +40,15 @@ pub struct Cgroup {
 impl Cgroup {
     /// This process's memory cgroup and those above it, as far as they are mounted.
     pub fn with_ancestors(root: &Path) -> Vec<Self> {
-        Self::locate(root).unwrap_or_default()
+        Self::of_process(root, None)
     }
 
-    fn locate(root: &Path) -> Option<Vec<Self>> {
-        let memberships = read_text(&root.join("proc/self/cgroup"))?;
+    pub(crate) fn of_process(root: &Path, pid: Option<u32>) -> Vec<Self> {
+        Self::locate(root, &pid.map_or("self".into(), |pid| pid.to_string())).unwrap_or_default()
+    }
+
+    fn locate(root: &Path, process: &str) -> Option<Vec<Self>> {
+        let memberships = read_text(&root.join("proc").join(process).join("cgroup"))?;
         let path_of = |controller: &str| {
             memberships.lines().find_map(|line| {
                 let (controllers, path) = line.split_once(':')?.1.split_once(':')?;

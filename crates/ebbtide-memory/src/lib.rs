@@ -31,11 +31,18 @@ pub mod internal {
 #[derive(Clone, Debug)]
 pub struct Gauge {
     root: PathBuf,
+    /// `None` for this process.
+    pid: Option<u32>,
 }
 
 impl Gauge {
     pub fn of_this_process() -> Self {
-        Self { root: "/".into() }
+        Self { root: "/".into(), pid: None }
+    }
+
+    /// For another process of this PID namespace.
+    pub fn of_process(pid: u32) -> Self {
+        Self { pid: Some(pid), ..Self::of_this_process() }
     }
 
     pub fn read(&self) -> Headroom {
@@ -47,7 +54,7 @@ impl Gauge {
     #[doc(hidden)]
     pub fn read_with_cgroup(&self) -> (Headroom, u64) {
         use std::os::unix::fs::MetadataExt;
-        let cgroups = Cgroup::with_ancestors(&self.root);
+        let cgroups = Cgroup::of_process(&self.root, self.pid);
         let own = cgroups.first().and_then(|cgroup| cgroup.directory.metadata().ok());
         let limits = cgroups.iter().filter_map(Cgroup::headroom).chain(self.machine());
         let nearest = limits.min_by_key(|limit| limit.free_bytes).unwrap_or(Headroom::UNKNOWN);
@@ -62,7 +69,7 @@ impl Gauge {
 
     fn limits(&self) -> impl Iterator<Item = Headroom> {
         // Looked up every time, because a process can be moved between cgroups.
-        let cgroups = Cgroup::with_ancestors(&self.root);
+        let cgroups = Cgroup::of_process(&self.root, self.pid);
         cgroups.into_iter().filter_map(|cgroup| cgroup.headroom()).chain(self.machine())
     }
 

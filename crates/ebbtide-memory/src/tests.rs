@@ -14,7 +14,7 @@ fn read_tree(files: &[(&str, &str)]) -> Headroom {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
-    Gauge { root: root.path().into() }.read()
+    Gauge { root: root.path().into(), pid: None }.read()
 }
 
 #[test]

@@ -14,6 +14,7 @@ extern crate alloc;
 
 mod jemalloc;
 mod ray;
+pub mod shm;
 pub mod sys;
 
 use sys::start::Start;
@@ -21,6 +22,7 @@ use sys::start::Start;
 /// Runs before the program's `main`.
 pub fn start(start: &Start) {
     jemalloc::keep_in_ray(start);
+    shm::start(start);
     ray::attach_to_raylet(start);
 }
 

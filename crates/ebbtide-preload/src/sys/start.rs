@@ -58,13 +58,7 @@ impl Start {
 
     /// Copy what is needed after `main` has begun: programs write their titles over this memory.
     pub fn variable(&self, name: &CStr) -> Option<&CStr> {
-        // SAFETY: no other thread runs yet, the list ends with a null, and `setenv` frees no string.
-        let mut all = (0..)
-            .map_while(|index| unsafe { c_str(*environ.as_ref().map(|_| environ.add(index))?) });
-        all.find_map(|entry| {
-            let value = entry.to_bytes_with_nul().strip_prefix(name.to_bytes())?;
-            CStr::from_bytes_with_nul(value.strip_prefix(b"=")?).ok()
-        })
+        early_variable(name)
     }
 
     /// Sets a variable of the environment, or with `None` removes it.
@@ -93,6 +87,17 @@ impl Start {
             unsafe { libc::execv(path.as_ptr(), self.arguments) };
         }
     }
+}
+
+/// [`Start::variable`], for calls that come before the constructor, and for no later ones.
+pub(crate) fn early_variable(name: &CStr) -> Option<&'static CStr> {
+    // SAFETY: no other thread runs yet, the list ends with a null, and `setenv` frees no string.
+    let mut all =
+        (0..).map_while(|index| unsafe { c_str(*environ.as_ref().map(|_| environ.add(index))?) });
+    all.find_map(|entry| {
+        let value = entry.to_bytes_with_nul().strip_prefix(name.to_bytes())?;
+        CStr::from_bytes_with_nul(value.strip_prefix(b"=")?).ok()
+    })
 }
 
 /// # Safety

@@ -17,10 +17,28 @@ impl<const N: usize> Text<N> {
     /// The parts, one after another.
     #[inline]
     pub fn of(parts: &[&[u8]]) -> Result<Self, Errno> {
-        let mut text = Self(ArrayVec::new());
-        text.push(b"")?;
+        let mut text = Self::default();
         parts.iter().try_for_each(|part| text.push(part))?;
         Ok(text)
+    }
+
+    /// As `format!` would give.
+    pub fn format(text: fmt::Arguments<'_>) -> Result<Self, Errno> {
+        let mut whole = Self::default();
+        whole.append(text).map(|()| whole)
+    }
+
+    /// Adds as much of `text` as fits, and fails if that is not all.
+    pub fn append(&mut self, text: fmt::Arguments<'_>) -> Result<(), Errno> {
+        fmt::write(self, text).map_err(|_| Errno::NAMETOOLONG)
+    }
+
+    /// Keeps the first `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        if len < self.bytes().len() {
+            self.0.truncate(len);
+            let _ = self.0.try_push(0);
+        }
     }
 
     /// Adds `part`, or fails and changes nothing.
@@ -40,6 +58,14 @@ impl<const N: usize> Text<N> {
     /// As system calls take it.
     pub fn c_str(&self) -> &CStr {
         CStr::from_bytes_until_nul(&self.0).unwrap_or_default()
+    }
+}
+
+impl<const N: usize> Default for Text<N> {
+    fn default() -> Self {
+        let mut bytes = ArrayVec::new();
+        let _ = bytes.try_push(0);
+        Self(bytes)
     }
 }
 

@@ -95,14 +95,16 @@ class Plasma:
                 self.start, self.end = (int(bound, 16) for bound in span.split("-"))
                 if self.holds(probe):
                     break
-        if "/plasma" not in rest[-1] or access != "rw-s":
+        # Under `run --shm` it is a memory file, which has no mount.
+        is_memory_file = rest[-1].startswith("/memfd:plasma")
+        if not (is_memory_file or "/plasma" in rest[-1]) or access != "rw-s":
             raise LeftAlone("unsupported", "this Ray does not map its store shared and writable")
         number = ":".join(str(int(part, 16)) for part in device.split(":"))
         with open("/proc/self/mountinfo", errors="replace") as mounts:
             kinds = [m.split(" - ")[1].split()[0] for m in mounts if m.split()[2] == number]
         if "hugetlbfs" in kinds:
             raise LeftAlone("unsupported", "its store is in reserved huge pages")
-        if "tmpfs" not in kinds:
+        if "tmpfs" not in kinds and not is_memory_file:
             raise LeftAlone("unsupported", "its store is a file on disk, not shared memory")
 
     def holds(self, array: Any) -> bool:

@@ -16,7 +16,8 @@ use crate::output::print_json;
 
 const STILL_NEEDS_SHM: &str = "\
 Under `ebbtide run`, batches do not pass through /dev/shm. These still do: NCCL, direct use of
-multiprocessing.shared_memory, and semaphores, which every loader has. Keep --shm-size for NCCL.";
+multiprocessing.shared_memory, and semaphores, which every loader has. Under
+`ebbtide run --shm`, /dev/shm has no size limit for them, and need not exist.";
 
 #[derive(Args)]
 pub(crate) struct Options {

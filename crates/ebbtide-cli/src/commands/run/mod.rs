@@ -3,6 +3,8 @@
 //! With no process in between, the program has the terminal, the signals and the exit status
 //! exactly as if it had been started directly.
 
+mod filling;
+mod shm;
 mod summary;
 mod watcher;
 
@@ -45,6 +47,9 @@ pub(crate) struct Options {
     /// Have the Ray nodes that the job starts return their object stores' idle memory
     #[arg(long)]
     ray: bool,
+    /// Give the job a /dev/shm that has no size limit of its own
+    #[arg(long)]
+    shm: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -80,7 +85,8 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
     // A Ray node needs no Python to attach.
     if options.summary || !options.ray {
         // It is a courtesy, and no reason to hold the program back.
-        let _ = watcher::watch(&watcher, options.summary.then(|| Summary::new(own_store)));
+        let _ =
+            watcher::watch(&watcher, options.summary.then(|| Summary::new(own_store)), options.shm);
     }
     let mut command = Command::new(program);
     command.args(arguments).env(JOB_VARIABLE, job.to_string()).env(RUN_VARIABLE, &watcher);
@@ -98,6 +104,9 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
         preload::inject(&mut command)?;
         let fixed_ms = options.settings.retain().fixed_ms();
         command.env(RAY_VARIABLE, fixed_ms.map_or("adaptive".into(), |ms| ms.to_string()));
+    }
+    if options.shm {
+        shm::provide(&mut command, options.summary)?;
     }
     let source = command.exec();
     report_attachment(watcher.as_bytes());

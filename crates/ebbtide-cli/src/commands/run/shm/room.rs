@@ -1,0 +1,46 @@
+//! Whether a file may grow, by the memory limits of the process that grows it.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use ebbtide_memory::{Gauge, Headroom};
+use rustix::io::{Errno, Result};
+
+/// Reading the limits takes ten times as long as the rest of a request.
+const FRESH_FOR: Duration = Duration::from_millis(50);
+
+struct Reading {
+    at: Instant,
+    /// What may be admitted without reading again.
+    spare_bytes: u64,
+}
+
+/// By the text of `/proc/PID/cgroup`.
+#[derive(Default)]
+pub(super) struct Room(HashMap<Vec<u8>, Reading>);
+
+impl Room {
+    /// `pid` is `None` for a process out of sight, which is taken to share our limits.
+    pub(super) fn of(pid: Option<u32>) -> Headroom {
+        pid.map_or_else(Gauge::of_this_process, Gauge::of_process).read()
+    }
+
+    /// `EBUSY` if that depends on `backing_bytes`, which others have been granted, and of which
+    /// an unknown part already shows as used.
+    pub(super) fn admit(&mut self, pid: Option<u32>, bytes: u64, backing_bytes: u64) -> Result<()> {
+        self.0.retain(|_, reading| reading.at.elapsed() < FRESH_FOR);
+        let cgroup = pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/cgroup")).ok());
+        let pid = pid.filter(|_| cgroup.is_some());
+        let cgroup = cgroup.unwrap_or_default();
+        if let Some(reading) =
+            self.0.get_mut(&cgroup).filter(|reading| reading.spare_bytes >= bytes)
+        {
+            reading.spare_bytes -= bytes;
+            return Ok(());
+        }
+        let left = Self::of(pid).free_bytes.checked_sub(bytes).ok_or(Errno::NOSPC)?;
+        let spare_bytes = left.checked_sub(backing_bytes).ok_or(Errno::BUSY)? / 2;
+        self.0.insert(cgroup, Reading { at: Instant::now(), spare_bytes });
+        Ok(())
+    }
+}

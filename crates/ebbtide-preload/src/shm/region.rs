@@ -1,0 +1,52 @@
+//! Whether a path can be in `/dev/shm`, judged with no system call.
+//!
+//! A wrong yes costs a system call. A wrong no makes a new file an ordinary one.
+
+use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+
+use rustix::fd::AsRawFd;
+
+use super::job::Job;
+use crate::sys::arguments::At;
+
+const UNKNOWN: u8 = 0;
+const OUTSIDE: u8 = 1;
+/// For good, because a child of `vfork` shares this memory but not the working folder.
+const HAS_BEEN_INSIDE: u8 = 2;
+
+static WORKING_FOLDER: AtomicU8 = AtomicU8::new(UNKNOWN);
+static MAY_HAVE_FOLDER_OPEN: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub(super) fn may_hold(job: &Job, at: At) -> bool {
+    if job.device.is_none() {
+        return false;
+    }
+    at.path_contains(c"shm")
+        || !at.is_absolute()
+            && match at.folder().as_raw_fd() {
+                libc::AT_FDCWD => may_hold_working_folder(job),
+                _ => may_have_folder_open(),
+            }
+}
+
+fn may_hold_working_folder(job: &Job) -> bool {
+    if WORKING_FOLDER.load(Relaxed) == UNKNOWN {
+        let is_inside = rustix::fs::stat(c".").is_ok_and(|here| Some(here.st_dev) == job.device);
+        WORKING_FOLDER.fetch_max(if is_inside { HAS_BEEN_INSIDE } else { OUTSIDE }, Relaxed);
+    }
+    WORKING_FOLDER.load(Relaxed) == HAS_BEEN_INSIDE
+}
+
+pub(super) fn may_have_folder_open() -> bool {
+    MAY_HAVE_FOLDER_OPEN.load(Relaxed)
+}
+
+/// For a path that [`may_hold`] accepts.
+pub(super) fn note_opening() {
+    MAY_HAVE_FOLDER_OPEN.store(true, Relaxed);
+}
+
+pub(super) fn note_new_working_folder() {
+    let _ = WORKING_FOLDER.compare_exchange(OUTSIDE, UNKNOWN, Relaxed, Relaxed);
+}

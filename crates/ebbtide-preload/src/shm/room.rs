@@ -1,0 +1,92 @@
+//! Refusing growth that would end with the OOM killer.
+
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::{Errno, Result};
+use rustix::thread::Timespec;
+
+use super::files;
+use super::holder::Connection;
+use super::job::{self, Job};
+use super::wire::Request;
+
+/// What a descriptor may grow by between two looks. The holder's margin covers it.
+const CREDIT_BYTES: u64 = 1 << 20;
+const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+const MAX_PAUSES: u32 = 2000;
+
+/// A cache line each, so that threads which write to different files share none.
+#[repr(align(64))]
+struct Spent(AtomicU64);
+
+static SPENT: [Spent; 64] = [const { Spent(AtomicU64::new(0)) }; 64];
+
+/// For when the process has a new file of ours, so that many small ones do not slip through.
+pub(super) fn look_at_next_growth() {
+    SPENT.iter().for_each(|spent| spent.0.store(CREDIT_BYTES, Relaxed));
+}
+
+/// How a call makes a file larger.
+#[derive(Clone, Copy)]
+pub(super) enum Growth {
+    /// To this length, with holes.
+    Length(u64),
+    /// By backing this many bytes from an offset, or from the file's position.
+    Range(Option<u64>, u64),
+}
+
+/// The holder counts the bytes as spent while this lasts.
+pub(super) type Grant = Option<Connection>;
+
+/// `ENOSPC` if `file` is ours and the memory is not there. Any doubt admits.
+#[inline]
+pub(super) fn admit(file: BorrowedFd, growth: Growth) -> Result<Grant> {
+    let (Growth::Length(bytes) | Growth::Range(_, bytes)) = growth;
+    let spent = &SPENT[file.as_raw_fd().unsigned_abs() as usize % SPENT.len()].0;
+    let total = spent.load(Relaxed).saturating_add(bytes);
+    if total <= CREDIT_BYTES {
+        spent.store(total, Relaxed);
+        return Ok(None);
+    }
+    let grant = job::current().map_or(Ok(None), |job| ask(job, file, growth));
+    spent.store(if grant.is_ok() { 0 } else { CREDIT_BYTES }, Relaxed);
+    grant
+}
+
+#[inline(never)]
+fn ask(job: &Job, file: BorrowedFd, growth: Growth) -> Result<Grant> {
+    let Some((handle, bytes)) = new_bytes(file, growth) else { return Ok(None) };
+    let request = Request::Admit { bytes, is_backing: matches!(growth, Growth::Range(..)) };
+    for _ in 0..MAX_PAUSES {
+        match job.ask(request, &[handle.as_fd()]) {
+            // It depends on calls that others are in the middle of.
+            Err(Errno::BUSY) => _ = rustix::thread::nanosleep(&PAUSE),
+            Err(Errno::NOSPC) => break,
+            reply => return Ok(reply.ok().map(|reply| reply.connection)),
+        }
+    }
+    Err(Errno::NOSPC)
+}
+
+/// `None` if the file is not ours, takes nothing more, or the call will fail by itself.
+fn new_bytes(file: BorrowedFd, growth: Growth) -> Option<(rustix::fd::OwnedFd, u64)> {
+    let status = fs::fstat(file).ok().filter(|status| status.st_nlink == 0)?;
+    files::identify(file)?;
+    let flags = fs::fcntl_getfl(file).ok()?;
+    let length = u64::try_from(status.st_size).ok()?;
+    let backed = u64::try_from(status.st_blocks).ok()?.saturating_mul(512);
+    let bytes = match growth {
+        _ if !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::PATH) => 0,
+        Growth::Length(wanted) if wanted <= length => 0,
+        Growth::Length(wanted) => wanted.saturating_sub(backed),
+        Growth::Range(None, bytes) if flags.contains(OFlags::APPEND) => bytes,
+        Growth::Range(offset, bytes) => {
+            let end = offset.or_else(|| fs::tell(file).ok())?.saturating_add(bytes);
+            bytes.min(end.max(length).saturating_sub(backed))
+        }
+    };
+    let path = Some(files::path_to(file)).filter(|_| bytes > 0)?;
+    Some((fs::open(path.c_str(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?, bytes))
+}
