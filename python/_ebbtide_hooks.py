@@ -25,9 +25,11 @@ PIN_VARIABLE = "EBBTIDE_PIN"
 PATCHES = {
     "multiprocessing.queues": ("multiprocessing", "patch_queues"),
     "multiprocessing.pool": ("multiprocessing", "patch_pool"),
-    "torch": ("torch", "patch_torch"),
-    "torchdata.stateful_dataloader": ("torch", "patch_torchdata"),
-    "grain": ("grain", "patch_grain"),
+    "multiprocess.queues": ("multiprocess", "patch_queues"),
+    "multiprocess.pool": ("multiprocess", "patch_pool"),
+    "torch": ("torch.loader", "patch_torch"),
+    "torchdata.stateful_dataloader": ("torch.loader", "patch_torchdata"),
+    "grain": ("grain.batches", "patch_grain"),
     "joblib": ("joblib", "patch_joblib"),
 }
 
@@ -38,7 +40,7 @@ wants_counts = bool(_summarised)
 
 def _patch(name: str, module: ModuleType) -> None:
     try:
-        adapters = __import__("ebbtide.adapters", fromlist=["apply"])
+        adapters = __import__("ebbtide.adapters._patching", fromlist=["apply"])
     except ImportError as error:
         # As in a subinterpreter, which cannot load the extension.
         report(f"fallback 0 {name} runs as usual: {error}")

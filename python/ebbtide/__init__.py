@@ -7,11 +7,10 @@
 array([0, 1, 2])
 """
 
-from ebbtide import _forks  # noqa: F401  First, so that it covers the other imports.
+from ebbtide._process import forks as _forks  # noqa: F401  First, so that it covers the other imports.
 
 # isort: split
-from ebbtide import _by_reference
-from ebbtide._connect import connect, get, install, put
+from ebbtide import _wiring
 from ebbtide._errors import (
     AccessDenied,
     Error,
@@ -23,10 +22,11 @@ from ebbtide._errors import (
 )
 from ebbtide._native import VERSION as _VERSION
 from ebbtide._native import Draft, Ref, Store
-from ebbtide._queue import Queue
-from ebbtide._shared_list import SharedList
+from ebbtide._store.connect import connect, get, install, put
+from ebbtide._store.queue import Queue
+from ebbtide._store.shared_list import SharedList
 
-_by_reference.patch_process_start()
+_wiring.connect_the_parts()
 
 __version__: str = _VERSION
 

@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 
-from ebbtide import _job, _native
+from ebbtide import _native
+from ebbtide._process import job
 
 
 def _undo_python_startup() -> None:
@@ -15,7 +16,7 @@ def _undo_python_startup() -> None:
     except OSError:
         entries = []
     inherited = {name: value for name, _, value in entries}
-    for name in (b"LC_CTYPE", _job.VARIABLE.encode()):
+    for name in (b"LC_CTYPE", job.VARIABLE.encode()):
         if name in inherited:
             os.environb[name] = inherited[name]
         else:
@@ -31,7 +32,7 @@ def main() -> int:
 
         return _ray_command.main(sys.argv[2:])
     _undo_python_startup()
-    return _native.main(sys.argv, _job.launcher())
+    return _native.main(sys.argv, job.launcher())
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from ebbtide import _connect, _native
+from ebbtide import _native
 from ebbtide._native import Store
+from ebbtide._store.connect import default_store
 
 __all__ = ["allocator"]
 
@@ -15,7 +16,7 @@ def allocator(store: Store | None = None) -> Iterator[None]:
 
     They behave as any others, and stay valid after the block.
     """
-    handler = _native.numpy_handler(_connect.default_store() if store is None else store)
+    handler = (default_store() if store is None else store)._numpy_handler()
     previous = _native.set_numpy_handler(handler)
     try:
         yield

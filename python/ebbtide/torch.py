@@ -9,9 +9,11 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from ebbtide._transport import Lane, Parcel
+from ebbtide._transport import parcel
+from ebbtide._transport.lane import Lane
 from ebbtide.adapters import _lanes
-from ebbtide.adapters.torch import collate_tensors
+from ebbtide.adapters.multiprocessing import open_lane
+from ebbtide.adapters.torch.collate import collate_tensors
 
 __all__ = ["DataLoader"]
 
@@ -45,14 +47,14 @@ class _Packed:
         self._lane, self._value = lane, value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (bytes(Parcel(self._lane).pack(self._value)),)
+        return pickle.loads, (parcel.dumps(self._lane, self._value),)
 
 
 class _Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int, context: Any) -> None:
         super().__init__(maxsize, ctx=context)
         with _lanes.carrying_tensors():
-            self._lane = _lanes.open_lane()
+            self._lane = open_lane()
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         super().put(obj if self._lane is None else _Packed(self._lane, obj), block, timeout)

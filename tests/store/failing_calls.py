@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 
 import ebbtide
-import ebbtide._values  # Now, since Python remembers a failed look for a module.
 from actors import Cast
 from patterns import is_pattern, pattern
 from support import KIB, MIB, PATIENCE, cargo_binary, eventually, need, started, strace

@@ -265,7 +265,7 @@ def test_the_secret_is_not_on_the_keepers_command_line():
 def test_another_user_is_refused(store, served, fork):
     need(os.geteuid() == 0, "root, to act as another user")
     private = ebbtide.connect(limit="16MiB")
-    with_secret = private.__reduce__()[1][0][1]
+    with_secret = private.__reduce__()[1][0]
     directory = os.open(served.parent, os.O_PATH)
 
     def as_nobody():
@@ -276,7 +276,7 @@ def test_another_user_is_refused(store, served, fork):
         with pytest.raises(ebbtide.AccessDenied, match="belongs to user 0"):
             ebbtide.connect(f"/proc/self/fd/{directory}/{served.name}")
         with pytest.raises(ebbtide.AccessDenied, match="belongs to user 0"):
-            ebbtide._native.rejoin((0, with_secret))
+            ebbtide._native.rejoin(bytes(8) + with_secret[8:])
         with dial("\0" + abstract_name(private)[1:]) as client:
             assert b"belongs to user 0" in client.recv(4096)
 

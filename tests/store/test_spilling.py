@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import ebbtide
-from ebbtide import _by_reference
+from ebbtide._codec import views
 from nodes import fill, repeat_until_refused
 from patterns import is_pattern, pattern
 from support import (
@@ -369,7 +369,7 @@ def test_a_message_in_parts_outlasts_a_receiver_that_has_no_memory(cgroup, store
 @pytest.mark.parametrize("way", ["ref", "view handed to a child"])
 def test_signal_handlers_run_while_an_object_is_awaited_from_disk(store, fork, way):
     ref, keeper = store.put(pattern(1, MIB)), keeper_of(store)
-    load, arguments = _by_reference.reduce_array(None, store.get(ref))
+    load, arguments = views.reduce_array(store.get(ref))
     push_out(store, MIB)
 
     def read():

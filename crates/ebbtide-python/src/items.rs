@@ -7,8 +7,8 @@ use pyo3::exceptions::{PyIndexError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PySlice, PyString};
 
-use crate::buffer::Buffer;
-use crate::calls::errors;
+use crate::errors::damaged;
+use crate::memory::buffer::Buffer;
 
 const TEXT: u8 = b's';
 const BYTES: u8 = b'b';
@@ -43,7 +43,7 @@ impl Items {
             Some((&TEXT, text)) => PyString::from_bytes(py, text).map(Bound::into_any),
             Some((&BYTES, bytes)) => Ok(PyBytes::new(py, bytes).into_any()),
             Some((_, pickle)) => self.unpickle.bind(py).call1((PyBytes::new(py, pickle),)),
-            None => Err(errors::ProtocolError::new_err("the list's offsets are damaged")),
+            None => Err(damaged("the list's index")),
         }
     }
 }
@@ -66,11 +66,12 @@ impl Items {
     }
 
     fn __getitem__<'py>(&self, key: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, len) = (key.py(), self.len as isize);
+        let (py, len) = (key.py(), self.len.cast_signed());
         if let Ok(slice) = key.cast_exact::<PySlice>() {
             let range = slice.indices(len)?;
-            let indices = (0..range.slicelength as isize).map(|n| range.start + n * range.step);
-            let items = indices.map(|index| self.item(py, index as usize));
+            let indices =
+                (0..range.slicelength.cast_signed()).map(|n| range.start + n * range.step);
+            let items = indices.map(|index| self.item(py, index.cast_unsigned()));
             return Ok(PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any());
         }
         let index = match key.extract::<isize>() {
@@ -82,6 +83,6 @@ impl Items {
         if !(0..len).contains(&index) {
             return Err(PyIndexError::new_err("SharedList index out of range"));
         }
-        self.item(py, index as usize)
+        self.item(py, index.cast_unsigned())
     }
 }

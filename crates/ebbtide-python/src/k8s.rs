@@ -5,7 +5,7 @@ use ebbtide_k8s::{Malformed, Rule, Step, Verdict};
 use pyo3::prelude::*;
 use serde_json::json;
 
-use crate::calls::{fill_caches, to_python};
+use crate::errors::to_python;
 
 /// From a manifest to what it lacks, both as JSON.
 #[pyfunction]
@@ -15,7 +15,6 @@ pub(crate) fn plan_shm(
     containers: Vec<String>,
     size_limit: Option<&str>,
 ) -> PyResult<String> {
-    fill_caches(py)?;
     let plan = py.detach(|| plan(manifest, containers, size_limit));
     plan.map_err(|problem| to_python(Error::InvalidInput(problem)))
 }

@@ -1,25 +1,25 @@
 //! `ebbtide._native`: the store's fast paths, and what the Python package builds on.
 
-mod allocator;
-mod arrays;
-mod buffer;
-mod builtins;
-mod calls;
-mod channel;
+mod connect;
 mod draft;
-#[cfg(target_env = "gnu")]
+mod errors;
+mod get_or_put;
 mod heap;
+mod hooks;
 mod items;
 mod k8s;
-mod making;
-mod origin;
+mod memory;
+mod messages;
+mod naming;
+mod parts;
 mod pins;
 mod refs;
-mod scope;
+mod reserve;
 mod sessions;
-mod source;
 mod store;
+mod unpickle;
 mod values;
+mod waiting;
 
 use std::ffi::OsString;
 
@@ -32,33 +32,30 @@ fn main(py: Python<'_>, command_line: Vec<OsString>, launcher: Vec<OsString>) ->
     py.detach(|| ebbtide_cli::main(command_line, &Launcher(launcher)))
 }
 
-/// Other C libraries have no thresholds to fit.
-#[cfg(not(target_env = "gnu"))]
-mod heap {
-    #[pyo3::pyfunction]
-    pub(crate) fn note_batch(_batch_bytes: u64) {}
-
-    #[pyo3::pyfunction]
-    pub(crate) fn share_one_arena() {}
-}
-
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use super::{
-        allocator::{numpy_handler, set_numpy_handler},
-        buffer::Buffer,
-        builtins::is_built_in,
-        channel::Channel,
+        connect::{connect, parse_size, rejoin, start_store},
         draft::Draft,
         heap::{note_batch, share_one_arena},
+        hooks::set_hooks,
         items::Items,
         k8s::plan_shm,
         main,
-        pins::{Pin, Pinnable, parse_size},
+        memory::{allocator::set_numpy_handler, buffer::Buffer, source::StorageRanges},
+        messages::{
+            builtins::is_built_in,
+            channel::Channel,
+            pipes::{receive, send},
+            receiving::Arrival,
+            scope::Scope,
+            views::{open_view, refer_to_view},
+        },
+        parts::{index_parts, join_parts, measure_parts},
+        pins::{Pin, Pinnable},
         refs::{Ref, load_ref, redeem_ref},
-        scope::{Scope, receive, receive_plain},
-        sessions::{connect, derive_job, is_job, rejoin},
+        sessions::{derive_job, is_job},
         store::Store,
     };
 

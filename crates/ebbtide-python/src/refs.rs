@@ -2,14 +2,17 @@
 
 use std::sync::{Arc, OnceLock};
 
-use ebbtide::internal::{Address, ObjectId, Scope as StoreScope, Session, Ticket};
+use ebbtide::Error;
+use ebbtide::internal::{
+    Address, Locator, ObjectId, Scope, Stay, Ticket, find_session, open_session,
+};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
-use crate::calls::{NO_WAIT, OrRaise, blocking, errors};
-use crate::scope::Scope;
-use crate::sessions::{self, Whereabouts};
-use crate::store::Store;
+use crate::errors::{OrRaise, exception, to_python};
+use crate::hooks::hooks;
+use crate::sessions;
+use crate::waiting::{NO_WAIT, USUAL_WAIT, attempt, blocking};
 
 /// Keeps an object alive. Dropping the last ref and view frees it.
 #[pyclass(module = "ebbtide", frozen, weakref)]
@@ -31,6 +34,10 @@ impl From<ebbtide::Ref> for Ref {
 }
 
 impl Ref {
+    fn unheld(store_id: u64, id: ObjectId) -> Self {
+        Self { store_id, id, held: None, revived: OnceLock::new() }
+    }
+
     #[inline]
     fn held_already(&self) -> Option<&ebbtide::Ref> {
         self.held.as_ref().or_else(|| self.revived.get().map(Box::as_ref))
@@ -41,46 +48,41 @@ impl Ref {
         if let Some(held) = self.held_already() {
             return Ok(held);
         }
-        let session = Session::find(self.store_id).ok_or_else(|| {
-            errors::ObjectGone::new_err(
-                "the ref belongs to another store, which this process is not connected to",
-            )
+        let session = find_session(self.store_id).ok_or_else(|| {
+            let why = "the ref belongs to another store, which this process is not connected to";
+            exception("ObjectGone", why)
         })?;
-        let held = session.revive(self.id).or_raise()?;
+        let held = ebbtide::Ref::revive(&session, self.id).or_raise()?;
         Ok(self.revived.get_or_init(|| held.into()))
     }
 }
 
 /// A ticket in `scope` if that is in the object's store, and otherwise in the job's.
 pub(crate) fn issue(
-    py: Python<'_>,
     object: &ebbtide::Ref,
-    scope: Option<&StoreScope>,
-) -> PyResult<(Whereabouts, Vec<u8>)> {
-    let session = object.session();
-    let ticket = blocking(py, NO_WAIT, |deadline| match scope {
-        Some(scope) if Arc::ptr_eq(scope.0.session(), session) => scope.issue(object, deadline),
-        _ => session.job_scope(deadline)?.issue(object, deadline),
-    })?;
-    Ok((sessions::lend(session), ticket.to_bytes().into()))
+    scope: Option<&Scope>,
+    stay: Stay,
+    deadline: ebbtide::internal::Deadline<'_>,
+) -> ebbtide::Result<Ticket> {
+    match scope.filter(|scope| Arc::ptr_eq(scope.0.session(), object.session())) {
+        Some(scope) => scope.issue(object, stay, deadline),
+        None => Scope::of_job(object.session(), deadline)?.issue(object, stay, deadline),
+    }
 }
 
-pub(crate) fn redeem(py: Python<'_>, store: &Whereabouts, ticket: &[u8]) -> PyResult<ebbtide::Ref> {
-    let session = sessions::reach(py, store.0, &Address::from_bytes(&store.1))?;
-    blocking(py, NO_WAIT, |deadline| session.redeem(Ticket::from_bytes(ticket)?, deadline))
+/// A ticket of the job's.
+pub(crate) fn issue_for_job(py: Python<'_>, object: &ebbtide::Ref) -> PyResult<Vec<u8>> {
+    let ticket =
+        blocking(py, USUAL_WAIT, |deadline| issue(object, None, Stay::Anywhere, deadline))?;
+    Ok(ticket.to_bytes().into())
 }
 
 #[pymethods]
 impl Ref {
     /// The arguments for `redeem_ref`, which keep the object alive on the way.
-    #[pyo3(signature = (scope=None))]
-    fn _issue(&self, py: Python<'_>, scope: Option<&Scope>) -> PyResult<(Whereabouts, Vec<u8>)> {
-        issue(py, self.held()?, scope.map(|scope| &scope.0))
-    }
-
-    #[getter]
-    fn _store(&self) -> PyResult<Store> {
-        Ok(Store::new(self.held()?.session().clone()))
+    fn _issue(&self, py: Python<'_>) -> PyResult<(Vec<u8>, Vec<u8>)> {
+        let object = self.held()?;
+        Ok((sessions::introduce(object.session()), issue_for_job(py, object)?))
     }
 
     /// A plain pickle keeps nothing alive, and has no secret in it.
@@ -88,9 +90,8 @@ impl Ref {
         let address = self.held_already().map(|held| held.session().address());
         let path =
             address.filter(|address| matches!(address, Address::Path(_))).map(Address::to_bytes);
-        let load = py.import("ebbtide._native")?.getattr("load_ref")?;
-        (load, (self.store_id, self.id.0, path.map(|path| PyBytes::new(py, &path))))
-            .into_pyobject(py)
+        let path = path.map(|path| PyBytes::new(py, &path));
+        (&hooks()?.load_ref, (self.store_id, self.id.0, path)).into_pyobject(py)
     }
 
     fn __copy__(this: Py<Self>) -> Py<Self> {
@@ -114,6 +115,7 @@ impl Ref {
     }
 }
 
+/// Unpickles a plain pickle.
 #[pyfunction]
 pub(crate) fn load_ref(
     py: Python<'_>,
@@ -121,21 +123,30 @@ pub(crate) fn load_ref(
     id: u64,
     path: Option<&[u8]>,
 ) -> PyResult<Ref> {
-    let id = ObjectId(id);
-    let address = match path {
-        Some(path) => Address::from_bytes(path),
-        None => sessions::current_job(py)?.address(),
-    };
-    match sessions::reach(py, store_id, &address) {
-        Ok(session) => session.revive(id).map(Ref::from).or_raise(),
-        Err(error) if error.is_instance_of::<errors::StoreGone>(py) => {
-            Ok(Ref { store_id, id, held: None, revived: OnceLock::new() })
+    let session = match find_session(store_id) {
+        Some(session) => Ok(session),
+        None => {
+            let job = sessions::current_job(py)?;
+            let address = path.map_or_else(|| job.address(), Address::from_bytes);
+            attempt(py, USUAL_WAIT, |deadline| open_session(&address, job, deadline))?
         }
-        Err(error) => Err(error),
+    };
+    match session {
+        Ok(session) if session.store_id() == store_id => {
+            ebbtide::Ref::revive(&session, ObjectId(id)).map(Ref::from).or_raise()
+        }
+        Ok(_) | Err(Error::StoreGone(_)) => Ok(Ref::unheld(store_id, ObjectId(id))),
+        Err(error) => Err(to_python(error)),
     }
 }
 
+/// If the object is out of reach, using the ref says so. Raising here would lose the rest of the
+/// message, and with it a pool's task.
 #[pyfunction]
-pub(crate) fn redeem_ref(py: Python<'_>, store: Whereabouts, ticket: &[u8]) -> PyResult<Ref> {
-    redeem(py, &store, ticket).map(Ref::from)
+pub(crate) fn redeem_ref(py: Python<'_>, locator: &[u8], ticket: &[u8]) -> PyResult<Ref> {
+    let ticket = Ticket::from_bytes(ticket).or_raise()?;
+    let session = sessions::reach(py, locator, NO_WAIT)?;
+    let held = py.detach(|| ticket.redeem(&session?));
+    let store_id = Locator::store_id_in(locator).unwrap_or_default();
+    Ok(held.map_or_else(|_| Ref::unheld(store_id, ticket.object()), Ref::from))
 }

@@ -1,96 +1,60 @@
-//! Finding and starting stores.
+//! Finding the stores that other processes name, and keeping those that this one has named.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use ebbtide::Config;
-use ebbtide::internal::{Address, Job, Launcher, Session, parse_disk_size};
+use ebbtide::Error;
+use ebbtide::internal::{Job, Locator, Session, find_session};
 use pyo3::prelude::*;
 
-use crate::calls::{NO_WAIT, OrRaise, blocking, errors, fill_caches};
-use crate::store::Store;
+use crate::errors::invalid_input;
+use crate::hooks::hooks;
+use crate::waiting::attempt;
 
-/// Sessions that another process has been told about. A private store ends with its last
-/// member, so the teller stays one until it closes the store. Locked only under the GIL.
-static LENT: Mutex<Vec<Arc<Session>>> = Mutex::new(Vec::new());
+/// A private store ends with its last member, so whoever tells another process of one stays a
+/// member until it closes the store. Locked only under the GIL.
+static KEPT: Mutex<Vec<Arc<Session>>> = Mutex::new(Vec::new());
 
-/// A store's id and address.
-pub(crate) type Whereabouts = (u64, Vec<u8>);
-
-fn lent() -> MutexGuard<'static, Vec<Arc<Session>>> {
-    LENT.lock().unwrap_or_else(PoisonError::into_inner)
+fn kept() -> MutexGuard<'static, Vec<Arc<Session>>> {
+    KEPT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) fn lend(session: &Arc<Session>) -> Whereabouts {
-    let mut lent = lent();
-    if !lent.iter().any(|known| Arc::ptr_eq(known, session)) {
-        lent.retain(|known| known.check_keeper().is_ok());
-        lent.push(session.clone());
+pub(crate) fn keep(session: &Arc<Session>) {
+    let mut kept = kept();
+    if !kept.iter().any(|known| Arc::ptr_eq(known, session)) {
+        kept.retain(|known| known.check_keeper().is_ok());
+        kept.push(session.clone());
     }
-    (session.store_id(), session.address().to_bytes())
 }
 
-pub(crate) fn stop_lending(session: &Arc<Session>) {
-    lent().retain(|known| !Arc::ptr_eq(known, session));
+pub(crate) fn stop_keeping(session: &Arc<Session>) {
+    kept().retain(|known| !Arc::ptr_eq(known, session));
 }
 
-/// Every way into a store starts here.
+/// What another process needs for [`reach`].
+pub(crate) fn introduce(session: &Arc<Session>) -> Vec<u8> {
+    keep(session);
+    session.locator(std::process::id()).to_bytes()
+}
+
 pub(crate) fn current_job(py: Python<'_>) -> PyResult<Job> {
-    fill_caches(py)?;
-    let text: String = py.import("ebbtide._job")?.call_method0("current")?.extract()?;
-    Job::parse(&text).ok_or_else(|| errors::InvalidInput::new_err("EBBTIDE_JOB is not a job"))
+    let text: String = hooks()?.current_job.bind(py).call0()?.extract()?;
+    Job::parse(&text).ok_or_else(|| invalid_input("EBBTIDE_JOB is not a job"))
 }
 
 /// This process's session with a store that another process has named.
-pub(crate) fn reach(py: Python<'_>, store_id: u64, address: &Address) -> PyResult<Arc<Session>> {
-    if let Some(session) = Session::find(store_id) {
-        return Ok(session);
+pub(crate) fn reach(
+    py: Python<'_>,
+    locator: &[u8],
+    timeout: Option<Duration>,
+) -> PyResult<Result<Arc<Session>, Error>> {
+    if let Some(session) = Locator::store_id_in(locator).and_then(find_session) {
+        return Ok(Ok(session));
     }
     let job = current_job(py)?;
-    let session = blocking(py, NO_WAIT, |deadline| Session::open(address, job, deadline))?;
-    if session.store_id() != store_id {
-        return Err(errors::StoreGone::new_err(format!(
-            "the store at {address} has been restarted since"
-        )));
-    }
-    Ok(session)
-}
-
-#[pyfunction]
-pub(crate) fn rejoin(py: Python<'_>, store: Whereabouts) -> PyResult<Store> {
-    reach(py, store.0, &Address::from_bytes(&store.1)).map(Store::new)
-}
-
-/// With a socket, joins that store; with settings, starts a new one; else joins the job's.
-#[pyfunction]
-#[pyo3(signature = (socket, limit, retain, launcher, spill_dir=None, spill_limit=None))]
-pub(crate) fn connect(
-    py: Python<'_>,
-    socket: Option<Vec<u8>>,
-    limit: Option<&str>,
-    retain: Option<&str>,
-    launcher: Vec<OsString>,
-    spill_dir: Option<Vec<u8>>,
-    spill_limit: Option<&str>,
-) -> PyResult<Store> {
-    let (job, launcher) = (current_job(py)?, Launcher(launcher));
-    let mut config = Config::default()
-        .retain(retain.map(str::parse).transpose().or_raise()?.unwrap_or_default());
-    if let Some(limit) = limit {
-        config = config.limit(limit.parse().or_raise()?);
-    }
-    if let Some(limit) = spill_limit {
-        config = config.spill_limit(parse_disk_size(limit).or_raise()?);
-    }
-    let config = spill_dir.into_iter().map(OsString::from_vec).fold(config, Config::spill_dir);
-    let is_new = retain.is_some() || config != Config::default();
-    let session = blocking(py, NO_WAIT, |deadline| match socket {
-        Some(socket) => Session::open(&Address::from_bytes(&socket), job, deadline),
-        None if is_new => job.start_store(config, &launcher, deadline),
-        None => job.connect(&launcher, deadline),
-    });
-    session.map(Store::new)
+    attempt(py, timeout, |deadline| {
+        ebbtide::internal::reach(&Locator::from_bytes(locator)?, job, deadline)
+    })
 }
 
 #[pyfunction]

@@ -3,52 +3,28 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use ebbtide::internal::{Address, RawDraft, Session};
+use ebbtide::internal::{Address, Names, Object, RawDraft, Reports, Session};
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
-use crate::allocator;
-use crate::buffer::{Access, Buffer};
-use crate::calls::{DEFAULT_TIMEOUT_SECONDS, NO_WAIT, OrRaise, blocking, duration, errors};
 use crate::draft::Draft;
-use crate::making;
+use crate::errors::{OrRaise, exception};
+use crate::hooks::hooks;
+use crate::memory::allocator;
+use crate::memory::buffer::{Access, Buffer};
+use crate::naming::Naming;
 use crate::refs::Ref;
-use crate::sessions;
+use crate::unpickle::unpickle;
 use crate::values::{self, Value};
+use crate::waiting::{Countdown, DEFAULT_TIMEOUT_SECONDS, NO_WAIT, USUAL_WAIT, blocking, duration};
+use crate::{get_or_put, parts, sessions};
 
 /// A connection to a store, from `ebbtide.connect()`. Threads and child processes may share it.
 #[pyclass(module = "ebbtide", frozen, weakref)]
 pub(crate) struct Store {
     /// `None` once closed.
     session: Mutex<Option<Arc<Session>>>,
-}
-
-/// The name to give an object, checked before anything is stored.
-pub(crate) struct Naming<'a>(Option<&'a str>, Option<Duration>);
-
-impl<'a> Naming<'a> {
-    #[inline]
-    pub(crate) fn new(name: Option<&'a str>, ttl: Option<f64>) -> PyResult<Self> {
-        match name {
-            Some(name) => ebbtide::internal::check_name(name).or_raise()?,
-            None if ttl.is_some() => {
-                return Err(errors::InvalidInput::new_err("a ttl needs a name to expire"));
-            }
-            None => {}
-        }
-        Ok(Self(name, duration("ttl", ttl)?))
-    }
-
-    #[inline]
-    pub(crate) fn apply(&self, py: Python<'_>, object: ebbtide::Ref) -> PyResult<Ref> {
-        if let Self(Some(name), ttl) = *self {
-            blocking(py, NO_WAIT, |deadline| {
-                object.session().set_name(name, &object, ttl, deadline)
-            })?;
-        }
-        Ok(object.into())
-    }
 }
 
 impl Store {
@@ -59,15 +35,14 @@ impl Store {
     #[inline(always)]
     pub(crate) fn session(&self) -> PyResult<Arc<Session>> {
         let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        session
-            .ok_or_else(|| errors::StoreGone::new_err("this Store has been closed. Connect again."))
+        session.ok_or_else(|| exception("StoreGone", "this Store has been closed. Connect again."))
     }
 }
 
 fn missing(session: &Session, name: &str) -> PyErr {
     match session.address() {
         Address::Path(_) => PyKeyError::new_err(name.to_owned()),
-        _ => errors::MissingName::new_err(name.to_owned()),
+        _ => exception("MissingName", name),
     }
 }
 
@@ -77,15 +52,39 @@ fn write_pickled(
     timeout: Option<Duration>,
 ) -> PyResult<RawDraft> {
     let py = value.py();
-    let target = (Store::new(session.clone()), timeout.as_ref().map(Duration::as_secs_f64));
+    let countdown = Countdown::new(timeout);
+    let arguments =
+        (value, Store::new(session.clone()), timeout.as_ref().map(Duration::as_secs_f64));
     let (parts, refs): (Vec<Bound<'_, PyAny>>, Vec<Bound<'_, Ref>>) =
-        values::packing(py)?.pack.bind(py).call1((value, target))?.extract()?;
+        hooks()?.pack.bind(py).call1(arguments)?.extract()?;
     let children = refs.iter().map(|child| child.get().held()).collect::<PyResult<Vec<_>>>()?;
-    let draft = values::write_parts(py, session, &parts, timeout)?;
+    let draft = parts::with_sources(&parts, |sources| {
+        parts::write_object(py, session, sources, countdown.left())
+    })?;
     if !children.is_empty() {
-        blocking(py, NO_WAIT, |deadline| draft.nest(&children, deadline))?;
+        blocking(py, countdown.left(), |deadline| draft.nest(&children, deadline))?;
     }
     Ok(draft)
+}
+
+fn read_pickled<'py>(
+    container: &Bound<'py, Buffer>,
+    writable: bool,
+    pinned: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, hooks) = (container.py(), hooks()?);
+    let expose = |(number, (part, must_be_writable)): (usize, (Buffer, bool))| {
+        // The first part is the pickle, which is only read.
+        let (writable, pinned) =
+            (number > 0 && (writable || must_be_writable), number > 0 && pinned);
+        match (pinned, writable) {
+            (true, _) => hooks.pin_part.bind(py).call1((part, writable)),
+            (false, true) => Bound::new(py, part.writable(py)?).map(Bound::into_any),
+            (false, false) => Bound::new(py, part).map(Bound::into_any),
+        }
+    };
+    let parts = parts::read(container)?.into_iter().enumerate().map(expose);
+    unpickle(hooks.loads.bind(py), parts.collect::<PyResult<_>>()?)
 }
 
 #[pymethods]
@@ -106,8 +105,9 @@ impl Store {
         let (session, naming, timeout) =
             (self.session()?, Naming::new(name, ttl)?, duration("timeout", timeout)?);
         let py = value.py();
+        let naming = naming.map(|naming| (naming, Countdown::new(timeout)));
         let plain = values::with_plain(value, |contents, source| {
-            allocator::send_loan(&session, source, contents).map_or_else(
+            allocator::send(&session, source, contents).map_or_else(
                 || {
                     values::write_plain(py, &session, contents, source, timeout)?
                         .into_ref()
@@ -117,7 +117,11 @@ impl Store {
             )
         });
         let pickled = || write_pickled(&session, value, timeout)?.into_ref().or_raise();
-        naming.apply(py, plain.unwrap_or_else(pickled)?)
+        let object = plain.unwrap_or_else(pickled)?;
+        if let Some((naming, countdown)) = naming {
+            naming.apply(py, &object, countdown.left())?.or_raise()?;
+        }
+        Ok(object.into())
     }
 
     /// Returns the value of a ref or a name. Arrays in it are read-only views of the store.
@@ -137,36 +141,33 @@ impl Store {
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, session) = (key.py(), self.session()?);
-        let read = |object: &ebbtide::Ref| {
-            if let Some(object) = session.try_read(object).or_raise()? {
+        let read = |object: &ebbtide::Ref, countdown: Option<Countdown>| {
+            if let Some(object) = Object::try_read(&session, object).or_raise()? {
                 return Ok(object);
             }
-            let timeout =
-                timeout.map(|given| if given == 0.0 { DEFAULT_TIMEOUT_SECONDS } else { given });
-            blocking(py, duration("timeout", timeout)?, |deadline| {
-                session.read_within(object, deadline)
-            })
+            let left = match duration("timeout", timeout)? {
+                NO_WAIT => USUAL_WAIT,
+                given => countdown.map_or(given, Countdown::left),
+            };
+            blocking(py, left, |deadline| Object::read(&session, object, deadline))
         };
         let object = if let Ok(object) = key.cast_exact::<Ref>() {
-            read(object.get().held()?)
+            read(object.get().held()?, None)
         } else if let Ok(name) = key.cast::<PyString>() {
-            let name = name.to_str()?;
-            let found = blocking(py, duration("timeout", timeout)?, |deadline| {
-                session.lookup(name, deadline)
-            })?;
-            read(&found.ok_or_else(|| missing(&session, name))?)
+            let (name, countdown) = (name.to_str()?, Countdown::new(duration("timeout", timeout)?));
+            let found =
+                blocking(py, countdown.left(), |until| Names(&session).lookup(name, until))?;
+            read(&found.ok_or_else(|| missing(&session, name))?, Some(countdown))
         } else {
             return Err(PyTypeError::new_err(format!(
                 "get() takes a Ref or a name, not {}",
                 key.get_type().name()?
             )));
         };
-        if pinned {
-            return crate::pins::read(py, object?, writable);
-        }
-        match values::read(py, object?, Access::Shared, writable)? {
+        match values::read(py, object?, Access::Shared, writable && !pinned)? {
+            Value::Plain(value) if pinned => hooks()?.pin_plain.bind(py).call1((value, writable)),
             Value::Plain(value) => Ok(value),
-            Value::Parts(parts) => values::packing(py)?.unpack.bind(py).call1((parts, writable)),
+            Value::Container(container) => read_pickled(&container, writable, pinned),
         }
     }
 
@@ -195,21 +196,15 @@ impl Store {
                 self.put(&factory.call0()?, Some(name), ttl, Some(DEFAULT_TIMEOUT_SECONDS))?;
             made.held().cloned()
         };
-        let object = making::find_or_make(py, &session, name, duration("timeout", timeout)?, make)?;
+        let object =
+            get_or_put::find_or_make(py, &session, name, duration("timeout", timeout)?, make)?;
         self.get(Bound::new(py, Ref::from(object))?.as_any(), writable, false, Some(0.0))
     }
 
-    /// Some of an object's bytes, as `Buffer.origin` described them.
-    fn _read(&self, py: Python<'_>, object: &Ref, start: usize, len: usize) -> PyResult<Buffer> {
-        let (session, object) = (self.session()?, object.held()?);
-        let timeout = Some(Duration::from_secs_f64(DEFAULT_TIMEOUT_SECONDS));
-        let object = blocking(py, timeout, |deadline| session.read_within(object, deadline))?;
-        let all = 0..object.bytes().len();
-        let whole = Bound::new(py, Buffer::of_object(object, Access::Shared, all))?;
-        Buffer::part(&whole, start..start.saturating_add(len))
-    }
-
     /// Returns a draft, whose `array` is built in place. Like `numpy.empty`, it is not zeroed.
+    ///
+    /// A forked child keeps the bytes as they were at the fork. Its own writes stay private, as for
+    /// any array, so it cannot help to fill the draft.
     #[pyo3(signature = (shape, dtype=None, *, timeout=Some(DEFAULT_TIMEOUT_SECONDS)))]
     #[pyo3(text_signature = "(self, shape, dtype=None, *, timeout=10.0)")]
     fn create(
@@ -224,14 +219,14 @@ impl Store {
     /// Removes a name, or raises KeyError. Refs and views of its object stay valid.
     fn delete(&self, py: Python<'_>, name: &str) -> PyResult<()> {
         let session = self.session()?;
-        let existed = blocking(py, NO_WAIT, |deadline| session.delete(name, deadline))?;
+        let existed = blocking(py, USUAL_WAIT, |deadline| Names(&session).delete(name, deadline))?;
         if existed { Ok(()) } else { Err(PyKeyError::new_err(name.to_owned())) }
     }
 
     /// Returns all names, sorted.
     fn names(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         let session = self.session()?;
-        let entries = blocking(py, NO_WAIT, |deadline| session.names(deadline))?;
+        let entries = blocking(py, USUAL_WAIT, |deadline| Names(&session).list(deadline))?;
         Ok(entries.into_iter().map(|entry| entry.name).collect())
     }
 
@@ -241,13 +236,18 @@ impl Store {
         let Some(name) = name.filter(|name| ebbtide::internal::check_name(name).is_ok()) else {
             return Ok(false);
         };
-        Ok(blocking(py, NO_WAIT, |deadline| session.lookup(name, deadline))?.is_some())
+        Ok(blocking(py, USUAL_WAIT, |deadline| {
+            Names(&session).lookup_until(name, ebbtide::internal::Deadline::now(), deadline)
+        })?
+        .is_some())
     }
 
     /// Returns where the store's memory is, and its counts, as a dict.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let session = self.session()?;
-        let stats = serde_json::json!(blocking(py, NO_WAIT, |deadline| session.stats(deadline))?);
+        let stats = serde_json::json!(
+            blocking(py, USUAL_WAIT, |deadline| Reports(&session).stats(deadline))?
+        );
         let dict = PyDict::new(py);
         for (key, value) in stats.as_object().into_iter().flatten() {
             match value {
@@ -262,13 +262,13 @@ impl Store {
     /// Returns all warm memory to the system now.
     fn trim(&self, py: Python<'_>) -> PyResult<()> {
         let session = self.session()?;
-        blocking(py, NO_WAIT, |deadline| session.trim(deadline))
+        blocking(py, USUAL_WAIT, |deadline| Reports(&session).trim(deadline))
     }
 
     /// Ends this connection. Refs and views stay valid.
     fn close(&self) {
         let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).take();
-        session.inspect(sessions::stop_lending);
+        session.inspect(sessions::stop_keeping);
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -278,6 +278,16 @@ impl Store {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
         self.close();
+    }
+
+    /// A new handle to the store that `object` is in.
+    #[staticmethod]
+    fn _of(object: &Ref) -> PyResult<Self> {
+        Ok(Self::new(object.held()?.session().clone()))
+    }
+
+    fn _numpy_handler<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        allocator::numpy_handler(py, self.session()?)
     }
 
     #[getter]
@@ -291,8 +301,7 @@ impl Store {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let rejoin = py.import("ebbtide._native")?.getattr("rejoin")?;
-        (rejoin, (sessions::lend(&self.session()?),)).into_pyobject(py)
+        (&hooks()?.rejoin, (sessions::introduce(&self.session()?),)).into_pyobject(py)
     }
 
     fn __repr__(&self) -> String {

@@ -7,8 +7,8 @@ use crate::{Error, Result};
 /// The longest that any call blocks without asking whether to go on.
 pub(crate) const SLICE: Duration = Duration::from_millis(100);
 
-/// How long to wait for room in a full store, unless the caller says otherwise.
-pub(crate) const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call waits, for room or for the keeper, unless the caller says otherwise.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a call may wait, and how it learns that its caller has given up.
 #[derive(Clone, Copy)]
@@ -24,13 +24,20 @@ impl<'a> Deadline<'a> {
         Self { at, interrupted }
     }
 
+    /// One that cannot be interrupted.
     pub fn after(timeout: Duration) -> Self {
         Self::new(Some(timeout), &|| false)
     }
 
-    /// For reading back a spilled object, when the caller's deadline is about something else.
-    pub(crate) fn for_room(self) -> Self {
-        self.within(ROOM_TIMEOUT)
+    /// For a call that may ask the keeper, but waits for nothing else.
+    pub fn now() -> Self {
+        Self::after(Duration::ZERO)
+    }
+
+    /// Even this gives up on a keeper that is silent for 30 s.
+    #[inline]
+    pub fn never() -> Self {
+        Self::new(None, &|| false)
     }
 
     /// For one step of a longer call.
@@ -42,6 +49,10 @@ impl<'a> Deadline<'a> {
     pub(crate) fn slice(&self) -> Duration {
         let left = |at: Instant| at.saturating_duration_since(Instant::now());
         self.at.map_or(SLICE, left).min(SLICE)
+    }
+
+    pub(crate) fn slice_ms(&self) -> u16 {
+        self.slice().as_micros().div_ceil(1000).try_into().unwrap_or(u16::MAX)
     }
 
     pub(crate) fn is_over(&self) -> bool {

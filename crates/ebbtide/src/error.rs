@@ -54,6 +54,10 @@ impl Error {
         Full::new(Limit::Kernel).into()
     }
 
+    pub(crate) fn table_damaged() -> Self {
+        Self::Protocol("the store's table is damaged".into())
+    }
+
     pub(crate) fn keeper_died() -> Self {
         Self::StoreGone(
             "the store's keeper has exited. Existing views stay valid; connect again to go on."

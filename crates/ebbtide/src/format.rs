@@ -3,7 +3,8 @@
 //! A 16-byte header gives the kind and where the data lies. An array's description follows the
 //! header. Data always starts at a multiple of 64 bytes.
 
-use std::ops::Range;
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -25,7 +26,7 @@ const BYTES: u8 = 1;
 const ARRAY: u8 = 2;
 const PICKLE: u8 = 3;
 const FORWARD: u8 = 4;
-const LENT: u8 = 5;
+const IN_USE: u8 = 5;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -106,7 +107,7 @@ pub enum Contents<'a> {
     /// In a queue, a ticket for a message that is too large to be a link of the list.
     Forward,
     /// Bytes that their sender still has in view, so that no receiver may write them in place.
-    Lent,
+    InUse,
 }
 
 /// What an object holds, and where in it the data lies.
@@ -155,7 +156,7 @@ impl<'a> Layout<'a> {
             Contents::Bytes => BYTES,
             Contents::Pickle => PICKLE,
             Contents::Forward => FORWARD,
-            Contents::Lent => LENT,
+            Contents::InUse => IN_USE,
             Contents::Array(array) => {
                 let mut fixed = [0; 8];
                 fixed[..array.dtype.len()].copy_from_slice(array.dtype);
@@ -172,11 +173,18 @@ impl<'a> Layout<'a> {
         object[..HEADER_BYTES].copy_from_slice(header.as_bytes());
     }
 
-    /// Checks everything, so that the data of an array is exactly as large as its shape says.
     #[inline]
     pub(crate) fn read(object: &'a [u8]) -> Result<Self> {
+        Self::read_in_steps(object.len(), |bytes| &object[..bytes])
+    }
+
+    /// Checks everything, so that the data of an array is exactly as large as its shape says.
+    /// `first` gives the object's first bytes, and is never asked for its data.
+    #[inline]
+    pub(crate) fn read_in_steps(len: usize, first: impl Fn(usize) -> &'a [u8]) -> Result<Self> {
         let damaged = || Error::Protocol("the object's header is damaged".into());
-        let (header, rest) = Header::read_from_prefix(object).map_err(|_| damaged())?;
+        let header =
+            Header::read_from_bytes(first(HEADER_BYTES.min(len))).map_err(|_| damaged())?;
         if header.magic == MAGIC && header.version != VERSION {
             return Err(Error::Protocol(format!(
                 "the object has layout version {}, and this release reads {VERSION}. Upgrade ebbtide.",
@@ -189,14 +197,15 @@ impl<'a> Layout<'a> {
             BYTES => Some(Contents::Bytes),
             PICKLE => Some(Contents::Pickle),
             FORWARD => Some(Contents::Forward),
-            LENT => Some(Contents::Lent),
-            ARRAY => read_array(rest)
+            IN_USE => Some(Contents::InUse),
+            ARRAY => first(start.min(len))
+                .get(HEADER_BYTES..)
+                .and_then(read_array)
                 .filter(|array| array.data_bytes().is_ok_and(|bytes| bytes == data.len()))
                 .map(Contents::Array),
             _ => None,
         };
-        let fits =
-            header.magic == MAGIC && start.is_multiple_of(ALIGNMENT) && data.end <= object.len();
+        let fits = header.magic == MAGIC && start.is_multiple_of(ALIGNMENT) && data.end <= len;
         // The data may be handed out writable, so it must not include the header.
         let is_sound =
             |contents: &Contents<'_>| fits && Layout::new(*contents, 0).data.start <= start;
@@ -210,6 +219,37 @@ fn read_array(description: &[u8]) -> Option<ArrayHeader<'_>> {
     let dtype = fixed[..DTYPE_BYTES].split(|byte| *byte == 0).next()?;
     let (shape, _) = <[u64]>::ref_from_prefix_with_elems(rest, fixed[DTYPE_BYTES].into()).ok()?;
     Some(ArrayHeader { dtype, shape, fortran_order: fixed[DTYPE_BYTES + 1] != 0 })
+}
+
+/// Heap memory that is aligned as an object is.
+#[derive(Debug)]
+pub(crate) struct AlignedBytes {
+    room: Vec<u8>,
+    start: usize,
+}
+
+impl AlignedBytes {
+    pub(crate) fn zeroed(bytes: u64) -> io::Result<Self> {
+        let (mut room, len) = (Vec::<u8>::new(), usize::try_from(bytes).unwrap_or(usize::MAX));
+        room.try_reserve_exact(len.saturating_add(ALIGNMENT))?;
+        let start = room.as_ptr().align_offset(ALIGNMENT);
+        room.resize(start + len, 0);
+        Ok(Self { room, start })
+    }
+}
+
+impl Deref for AlignedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.room[self.start..]
+    }
+}
+
+impl DerefMut for AlignedBytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.room[self.start..]
+    }
 }
 
 #[cfg(test)]

@@ -64,11 +64,12 @@ pub use {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        Admin, Awaited, JOB_VARIABLE, Job, Launcher, Message, Object, Pin, RUN_VARIABLE, RawDraft,
-        SOCKET_VARIABLE, Scope, Session, Ticket, Writable, observe, observe_inventory,
-        observe_stats, report_attachment,
+        Admin, Awaited, Heap, JOB_VARIABLE, Job, Launcher, Locator, Message, NameLock, Names,
+        Object, Pin, RUN_VARIABLE, RawDraft, Reports, SOCKET_VARIABLE, Scope, Session, Ticket,
+        Writable, Writer, find_session, observe, observe_inventory, observe_stats, open_session,
+        reach, report_attachment,
     };
-    pub use crate::deadline::Deadline;
+    pub use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
     pub use crate::excerpt::excerpt;
     pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
     pub use crate::keeper::{Node, Server, become_private_keeper};
@@ -79,7 +80,7 @@ pub mod internal {
     };
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::sys::{FileMapping, for_each_shared_mapping};
-    pub use crate::sys::{copy_into_object, kernel_counts_pages};
-    pub use crate::table::ObjectId;
+    pub use crate::sys::{copy_into_object, copy_through_kernel, kernel_counts_pages};
+    pub use crate::table::{ObjectId, Stay};
     pub use crate::units::{parse_disk_size, parse_duration};
 }

@@ -1,38 +1,4 @@
-"""One module for each framework, applied by `ebbtide run` and `ebbtide.install()`. Not public.
+"""One file or folder for each framework, applied by `ebbtide run` and `ebbtide.install()`.
 
-They keep the framework's own pipes, and send tickets down them in place of arrays.
+They keep the framework's own pipes, and send tickets down them in place of arrays. Not public.
 """
-
-import functools
-import importlib
-import sys
-from types import ModuleType
-from typing import Any
-
-from ebbtide._notices import warn_once
-
-
-class HooksMoved(Exception):
-    """A framework's private names are not where the adapter expects them."""
-
-
-def find(module: str, *attributes: str) -> Any:
-    """A module that the framework has imported. A patch finds all it needs before it starts."""
-    try:
-        found = sys.modules[module]
-        for path in attributes:
-            functools.reduce(getattr, path.split("."), found)
-    except (KeyError, AttributeError) as missing:
-        raise HooksMoved(f"{module}: {missing}") from None
-    return found
-
-
-def apply(adapter: str, patch: str, module: ModuleType) -> None:
-    # A program's own module may have the same name as a framework.
-    if adapter != "multiprocessing" and not hasattr(module, "__path__"):
-        return
-    try:
-        getattr(importlib.import_module(f"{__name__}.{adapter}"), patch)()
-    except (HooksMoved, ImportError) as moved:
-        name = module.__name__
-        warn_once(name, f"this version of {name} is not supported, and runs as usual ({moved})")

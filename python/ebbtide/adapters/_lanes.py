@@ -1,37 +1,67 @@
-"""Opens a lane for each of a framework's queues, and hands it to other processes."""
+"""Opens a lane for each of a framework's queues, and keeps the job connected to a store."""
 
 import contextlib
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
-from multiprocessing import spawn
 from typing import Any
 
-from ebbtide import _connect, _picklers
 from ebbtide._errors import Error, StoreGone
-from ebbtide._native import Scope, Store
-from ebbtide._notices import warn_once
-from ebbtide._transport import Lane
+from ebbtide._native import Store
+from ebbtide._process.notices import warn_once
+from ebbtide._store import connect
+from ebbtide._transport.backoff import Backoff
+from ebbtide._transport.lane import Lane
 
-_store: Store | None = None
-_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
-_this_thread = threading.local()
+# How long a program waits for a keeper that does not answer, before it does without.
+_CONNECT_SECONDS = 1.0
 
 
-def connected_store() -> Store:
-    global _store
-    if _store is None or not _store._is_usable:
+class _Connection:
+    def __init__(self) -> None:
+        self._store: Store | None = None
+        # The path of the served store that the job has used. It waits for that one to come back.
+        self.socket: bytes | None = None
+        self._backoff = Backoff()
+        self._failure = ""
+
+    def store(self) -> Store:
+        store = self._store
+        if store is not None and store._is_usable:
+            return store
+        if store is not None:
+            self._store = None
+            warn_once("keeper", "the store's keeper has exited. The job goes on, and reconnects.")
+        if not self._backoff.begin():
+            raise StoreGone(self._failure)
         try:
-            _store = _connect.connect()
+            store = self._store = self._connect()
+        except Error as error:
+            self._failure = str(error)
+            self._backoff.fail()
+            raise
+        self._backoff.succeed()
+        return store
+
+    def _connect(self) -> Store:
+        socket = self.socket or os.environb.get(connect.SOCKET_VARIABLE.encode()) or None
+        try:
+            store = connect.join(socket, _CONNECT_SECONDS)
         except StoreGone as error:
-            if not os.environ.get(_connect.SOCKET_VARIABLE):
+            if socket is None or self.socket:
                 raise
             # The variable may have come along from another machine.
-            _store = _connect.connect_to_job()
+            store, socket = connect.join(None, _CONNECT_SECONDS), None
             warn_once("local", f"using a private store, since there is {error}")
-    return _store
+        self.socket = socket
+        return store
+
+
+_connection = _Connection()
+_this_thread = threading.local()
+
+connected_store = _connection.store
 
 
 @contextlib.contextmanager
@@ -45,44 +75,25 @@ def carrying_tensors() -> Iterator[None]:
         _this_thread.loader_pid = None
 
 
-def open_lane() -> Lane | None:
-    """`None` if the queue has to do without."""
-    if os.fsdecode(spawn.get_executable()) != sys.executable:
+def open_lane(worker_executable: Any) -> Lane | None:
+    """`None` if the queue has to do without for good."""
+    if os.fsdecode(worker_executable) != sys.executable:
         return None  # That interpreter may not have ebbtide.
-    pickler = sys.modules["multiprocessing.queues"]._ForkingPickler
-    if not _picklers.is_stock(getattr(pickler, "stands_for", pickler)):
-        warn_once("pickler", "running without the store: multiprocessing's pickler was changed")
-        return None
+    lane = Lane(connected_store, getattr(_this_thread, "loader_pid", None) == os.getpid())
     try:
-        scope = Scope(connected_store())
+        lane.open()
     except Error as error:
-        warn_once("unavailable", f"running without the store: {error}")
-        return None
-    return _listed(scope, getattr(_this_thread, "loader_pid", None) == os.getpid())
-
-
-def _listed(scope: Scope, carries_tensors: bool) -> Lane:
-    lane = Lane(scope, carries_tensors=carries_tensors)
-    _lanes.add(lane)
+        warn_once("unavailable", f"running without the store until it can be reached: {error}")
     return lane
 
 
-def hand_over(lane: Lane) -> tuple[Any, ...] | None:
+def hand_over(lane: Lane) -> tuple[Any, ...]:
     """The arguments for `take_over` in a process that is being spawned."""
-    try:
-        return *lane.scope.issue(), lane.carries_tensors
-    except Error:
-        return None
+    return _connection.socket, lane.carries_tensors, *lane.hand_over()
 
 
-def take_over(whereabouts: tuple[int, bytes], ticket: bytes, carries_tensors: bool) -> Lane | None:
-    try:
-        return _listed(Scope.redeem(whereabouts, ticket), carries_tensors)
-    except Error as error:
-        warn_once("unavailable", f"running without the store: {error}")
-        return None
-
-
-def open_lanes() -> list[Lane]:
-    # One step of the interpreter, since other threads add and drop lanes.
-    return [lane for ref in list(_lanes.data) if (lane := ref())]  # type: ignore[attr-defined]
+def take_over(socket: bytes | None, carries_tensors: bool, *handed: Any) -> Lane:
+    _connection.socket = _connection.socket or socket
+    lane = Lane(connected_store, carries_tensors)
+    lane.take_over(*handed)
+    return lane

@@ -4,86 +4,99 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 import sys
 import weakref
 from typing import Any
 
-from ebbtide import _leaves, _native, _notices
+from ebbtide._codec import table, views
+from ebbtide._codec.packer import Call, Reducer
 from ebbtide._errors import Error
-from ebbtide._native import Ref
-from ebbtide._transport import Lane, Parcel
-from ebbtide.adapters import find
-from ebbtide.adapters.multiprocessing import send_through_lanes, sending
+from ebbtide._process import notices
+from ebbtide._transport.lane import Lane
+from ebbtide._transport.parcel import Parcel
+from ebbtide.adapters._patching import find
+from ebbtide.adapters._queues import send_through_lanes, sending
 
 _QUEUES = "joblib.externals.loky.backend.queues"
 _MEMMAPPING = "joblib._memmapping_reducer"
 _REDUCTION = "joblib.externals.loky.backend.reduction"
-_PROTOCOL = 5
 
-# Large arguments, by joblib's folder for the call and the array's id. Like joblib's own files,
-# each is written once, however many tasks it goes to, and is dropped when the call ends.
-_arguments: dict[str, dict[int, tuple[weakref.ref[Any], Ref]]] = {}
+# Views of large arguments, by joblib's folder for the call and the array's id. Like joblib's own
+# files, each is written once, however many tasks it goes to, and is dropped when the call ends.
+_arguments: dict[str, dict[int, tuple[weakref.ref[Any], Any]]] = {}
 
 
 class _LokyParcel(Parcel):
-    def __init__(self, lane: Lane, reducers: dict[type, Any]) -> None:
-        super().__init__(lane, _PROTOCOL)
-        self._store, self._reducers = lane.scope.store, reducers
+    # torch does not know this pickler, so tensors go by value.
+    imitates_torch_queues = False
 
-    def pickle(self, value: object) -> memoryview:
-        reducers = {**self._reducers, Ref: self.reduce_ref}
-        ndarray = _leaves.array_type()
-        if ndarray is not None and ndarray in reducers:
-            reducers[ndarray] = functools.partial(self._reduce, reducers[ndarray])
-        stream: memoryview = sys.modules[_REDUCTION].dumps(value, reducers=reducers)
-        return stream
+    def __init__(self, lane: Lane, reducers: dict[type, Any], pickler: Any) -> None:
+        super().__init__(lane, table.PROTOCOL)
+        self._given, self._pickler = reducers, table.with_table(pickler)
+        self.reducers = sys.modules[_REDUCTION]._dispatch_table | reducers
+        self.takes_tensors = True
 
-    def _reduce(self, stock: Any, array: Any) -> Any:
+    def make_pickler(self, file: Any, protocol: int, **options: Any) -> Any:
+        pickler = self._pickler(file, self._given)
+        # loky's constructor takes no `buffer_callback`.
+        reducers = pickler.dispatch_table
+        pickle.Pickler.__init__(pickler, file, protocol, **options)
+        pickler._set_dispatch_table(reducers)
+        return pickler
+
+    def reduce(self, value: Any, reducer: Reducer) -> Any:
+        stock = self._given.get(type(value))
+        if stock is None or type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
+            return super().reduce(value, reducer)
         memmapping = sys.modules[_MEMMAPPING]
-        is_plain = array.dtype.isbuiltin == 1 and array.dtype.kind in "biufc"
-        if not is_plain or memmapping._get_backing_memmap(array) is not None:
-            return stock(array)
+        is_plain = value.dtype.isbuiltin == 1 and value.dtype.kind in "biufc"
+        if not is_plain or memmapping._get_backing_memmap(value) is not None:
+            return NotImplemented
         if stock is memmapping.reduce_array_memmap_backward:
-            return self.reduce_array(array)
+            return reducer(value, self)
         if not isinstance(stock, memmapping.ArrayMemmapForwardReducer):
-            return stock(array)
-        if stock._max_nbytes is None or array.nbytes <= stock._max_nbytes:
-            return self.reduce_array(array)
-        return self._share(stock, array) or stock(array)
+            return NotImplemented
+        if stock._max_nbytes is None or value.nbytes <= stock._max_nbytes:
+            return reducer(value, self)
+        return self._share(stock, value)
 
-    def _share(self, stock: Any, array: Any) -> _leaves.Reduced | None:
+    def _share(self, stock: Any, array: Any) -> Any:
         # Other modes share writes, and a chosen folder may be meant to keep data out of memory.
         manager = getattr(stock._temp_folder_resolver, "__self__", None)
         has_folder = (
             getattr(manager, "_temp_folder_root", True) or "JOBLIB_TEMP_FOLDER" in os.environ
         )
-        if stock._mmap_mode != "r" or has_folder:
-            return None
-        known = _arguments.setdefault(stock._temp_folder, {})
-        key = id(array)
-        if key not in known or known[key][0]() is not array:
+        if stock._mmap_mode != "r" or has_folder or (scope := self.lane.scope()) is None:
+            return NotImplemented
+        known, key = _arguments.setdefault(stock._temp_folder, {}), id(array)
+        reduced = NotImplemented
+        if key in known and known[key][0]() is array:
+            reduced = views.reduce_array(known[key][1], scope, 0)
+        if reduced is NotImplemented:
             try:
-                ref = self._store.put(array, timeout=0)
+                view = scope.store.get(scope.store.put(array, timeout=0))
             except Error as error:
-                _notices.warn_once("joblib", f"leaving large arguments to joblib's files: {error}")
-                return None
-            known[key] = weakref.ref(array, lambda _: known.pop(key, None)), ref
-            _notices.count_batch(array.nbytes, None)
-        return _as_memmap, (self._lane.whereabouts, known[key][1])
+                notices.warn_once("joblib", f"leaving large arguments to joblib's files: {error}")
+                return NotImplemented
+            known[key] = weakref.ref(array, lambda _: known.pop(key, None)), view
+            notices.count_batch(array.nbytes, None)
+            reduced = views.reduce_array(view, scope, 0)
+        if reduced is NotImplemented:
+            return NotImplemented
+        return _as_memmap, (Call(reduced[0], *reduced[1]),)
 
 
-def _as_memmap(whereabouts: tuple[int, bytes], ref: Ref) -> Any:
+def _as_memmap(view: Any) -> Any:
     """Tasks get a read-only `numpy.memmap`, as they do from joblib."""
-    import numpy as np
-
-    array = _native.rejoin(whereabouts).get(ref).view(np.memmap)
+    array = view.view(sys.modules["numpy"].memmap)
     array.mode, array.offset = "r", 0
     return array
 
 
 def patch_joblib() -> None:
     queues = find(_QUEUES, "dumps", "Queue._feed", "SimpleQueue.put")
-    find(_REDUCTION, "dumps")
+    reduction = find(_REDUCTION, "_LokyPickler._set_dispatch_table", "_dispatch_table")
     memmapping = find(
         _MEMMAPPING,
         "_get_backing_memmap",
@@ -95,9 +108,10 @@ def patch_joblib() -> None:
     stock_dumps, stock_clean = queues.dumps, manager._clean_temporary_resources
 
     def dumps(obj: Any, reducers: Any = None, protocol: int | None = None) -> Any:
-        if sending.lane is None or not reducers or protocol is not None:
-            return stock_dumps(obj, reducers, protocol)
-        return _LokyParcel(sending.lane, reducers).pack(obj)
+        lane, pickler = sending.lane, reduction._LokyPickler
+        if lane and reducers and protocol is None and issubclass(pickler, pickle.Pickler):
+            return _LokyParcel(lane, reducers, pickler).pack(obj)
+        return stock_dumps(obj, reducers, protocol)
 
     @functools.wraps(stock_clean)
     def clean(self: Any, context_id: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -18,9 +18,10 @@ import threading
 import time
 import weakref
 
-from ebbtide import _native, _notices
+from ebbtide import _native
 from ebbtide._errors import Error, InvalidInput
 from ebbtide._native import Buffer, Pin, Pinnable
+from ebbtide._process import notices
 from ebbtide.cuda import captures
 from ebbtide.cuda.driver import Driver, DriverError, Fence
 
@@ -78,7 +79,7 @@ class Pinner:
             source = source.copy() if copy else source
             with captures.lock:
                 driver = self._usable_driver(is_writable)
-                return None if driver is None or source is None else self._lend(driver, source)
+                return None if driver is None or source is None else self._lease(driver, source)
         except DriverError as error:
             self._refused.add(is_writable)
             _warn(str(error))
@@ -108,7 +109,7 @@ class Pinner:
         self._driver = self._driver or Driver.find()
         return self._driver
 
-    def _lend(self, driver: Driver, source: Pinnable) -> Buffer | None:
+    def _lease(self, driver: Driver, source: Pinnable) -> Buffer | None:
         if not self._is_tending:
             thread = threading.Thread(target=self._tend, args=[driver], name="ebbtide-pins")
             thread.daemon = True
@@ -194,12 +195,11 @@ class Pinner:
                 driver.unregister(registration.pin.address)
                 del self._registrations[key]
                 self._pinned_bytes -= registration.pin.nbytes
-                with contextlib.suppress(Error):  # A store that has ended needs no telling.
-                    registration.pin.release()
+                registration.pin.release()
 
 
 def _warn(reason: str) -> None:
-    _notices.warn_once("pinning", f"not pinning memory in place, which is slower: {reason}")
+    notices.warn_once("pinning", f"not pinning memory in place, which is slower: {reason}")
 
 
 _pinner: Pinner | None = None

@@ -6,9 +6,9 @@ import cloudpickle
 import ebbtide
 import torch
 from concurrent.futures import ThreadPoolExecutor
-from ebbtide.adapters import _grain_pickler
+from ebbtide.adapters.grain import pickler
 
-_grain_pickler.patch(grain := types.SimpleNamespace(cloudpickle=cloudpickle))
+pickler.patch(grain := types.SimpleNamespace(cloudpickle=cloudpickle))
 store, tensor, start = ebbtide.connect(), torch.zeros(8 << 20), threading.Barrier(4)
 
 

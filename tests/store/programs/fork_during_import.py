@@ -11,7 +11,7 @@ is_halfway = threading.Event()
 
 class Slow:
     def find_spec(name, *_):
-        if name == "ebbtide._queue":
+        if name == "ebbtide._store.queue":
             is_halfway.set()
 
 

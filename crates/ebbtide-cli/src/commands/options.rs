@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use ebbtide::internal::{Address, Admin, Deadline, Job, Session, parse_disk_size};
+use ebbtide::internal::{
+    Address, Admin, DEFAULT_TIMEOUT, Deadline, Job, open_session, parse_disk_size,
+};
 use ebbtide::{Config, Retain, Size, Store};
 
 use super::cautions;
@@ -73,10 +75,10 @@ impl Target {
 
     pub(crate) fn connect(&self) -> Result<Store, Failure> {
         let job = Job::inherited().map_or_else(|| Job::new(Config::default()), Ok)?;
-        Ok(Store::from_session(Session::open(
+        Ok(Store::from_session(open_session(
             &self.address()?,
             job,
-            Deadline::after(Duration::ZERO),
+            Deadline::after(DEFAULT_TIMEOUT),
         )?))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use ebbtide::internal::{Address, Deadline, observe_inventory};
+use ebbtide::internal::{Address, Deadline, Reports, observe_inventory};
 use ebbtide::{Config, Error, Size, Store};
 
 use crate::{EBBTIDE, NO_WAIT, Served, eventually, read_in_child};
@@ -32,7 +32,7 @@ fn an_observer_gets_the_inventory_without_names() {
     let object = store.put(&[1; 1000]).unwrap();
     store.set_name("secret", &object, None).unwrap();
     let session = object.session();
-    let own = session.inventory(10, Deadline::after(NO_WAIT)).unwrap();
+    let own = Reports(session).inventory(10, Deadline::after(NO_WAIT)).unwrap();
     let without_secret = Address::from_bytes(session.address().to_string().as_bytes());
     let observed = observe_inventory(&without_secret, 10, Deadline::after(NO_WAIT)).unwrap();
     assert_eq!(own.objects[0].name.as_deref(), Some("secret"));

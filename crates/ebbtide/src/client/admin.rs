@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::link::{Failure, Link, unexpected};
+use super::names::list_pages;
+use super::session::{Link, unexpected};
+use crate::Result;
 use crate::deadline::Deadline;
 use crate::protocol::{Address, NamedObject, Reply, Request, RunningNode, Stats, check_name};
-use crate::{Error, Result};
 
 /// A connection that maps nothing, and so reads no object. After an error, make another.
 #[derive(Debug)]
@@ -17,7 +18,7 @@ pub struct Admin {
 
 impl Admin {
     pub fn connect(address: &Address, timeout: Duration) -> Result<Self> {
-        Ok(Self { link: Link::dial(address, Deadline::after(timeout))?.link, timeout })
+        Ok(Self { link: Link::dial(address, Deadline::after(timeout), &mut None)?.link, timeout })
     }
 
     pub fn stats(&mut self) -> Result<Stats> {
@@ -28,7 +29,7 @@ impl Admin {
     }
 
     pub fn names(&mut self) -> Result<Vec<NamedObject>> {
-        list_names(|request| self.call(request))
+        list_pages(|request| self.call(request))
     }
 
     /// Returns whether there was such a name.
@@ -53,21 +54,6 @@ impl Admin {
     }
 
     fn call(&mut self, request: &Request) -> Result<Reply> {
-        self.link.call(request, Deadline::after(self.timeout)).map_err(|failure| match failure {
-            Failure::HungUp => Error::keeper_died(),
-            Failure::Other(error) => error,
-        })
-    }
-}
-
-fn list_names(mut call: impl FnMut(&Request) -> Result<Reply>) -> Result<Vec<NamedObject>> {
-    let mut names = Vec::<NamedObject>::new();
-    loop {
-        let after = names.last().map_or_else(String::new, |last| last.name.clone());
-        match call(&Request::List { after })? {
-            Reply::Names(page) if page.is_empty() => return Ok(names),
-            Reply::Names(page) => names.extend(page),
-            other => return Err(unexpected(&other)),
-        }
+        Ok(self.link.call(request, Deadline::after(self.timeout))?)
     }
 }

@@ -5,127 +5,182 @@ use std::sync::Arc;
 
 use ebbtide_memory::Gauge;
 
-use super::pool::block_bytes;
-use super::session::Held;
-use super::writable::{Exposure, Role};
-use super::{Ref, Session};
-use crate::deadline::Deadline;
+use super::block::Block;
+use super::exposure::Exposure;
+use super::reference::Ref;
+use super::session::{Held, Session, Side, block_bytes, recycle_block, request_block};
+use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
+use crate::error::Context;
 use crate::format::Layout;
 use crate::guards::Guard;
-use crate::protocol::{MAX_NESTED_PER_REQUEST, Request};
-use crate::table::ObjectId;
+use crate::protocol::{Inventory, MAX_NESTED_PER_REQUEST, Request};
+use crate::sys::Mapping;
+use crate::table::Hold;
 use crate::{Error, Full, Limit, Result, sys};
+
+/// Who fills a draft.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    /// The call that reserves it.
+    Call,
+    /// User code, at any time. It has pages to itself, which a `fork` treats as heap memory.
+    Program,
+}
 
 /// A block that this process alone may write, with its header in place.
 #[derive(Debug)]
 pub struct RawDraft {
-    /// Before `held`, so that the mapping is put right before the block can be reused.
+    /// Before `block`, so that the mapping is put right before the block can be reused.
     exposure: Option<Exposure>,
-    held: Held,
-    /// In the arena.
-    data: Range<u64>,
+    block: Block,
+    data: Range<usize>,
     is_sealed: bool,
 }
 
-impl Session {
-    /// Never makes a system call. `None` if this process has no block to recycle.
-    ///
-    /// An `exposed` draft is one that other code will write. It has pages to itself, so that a
-    /// forked child can be kept from writing it.
-    #[inline]
-    pub fn recycle_draft(
-        self: &Arc<Self>,
-        layout: &Layout<'_>,
-        exposed: bool,
-    ) -> Result<Option<RawDraft>> {
-        let block = self.recycle_block(block_for(layout, exposed)?)?;
-        block.map(|block| RawDraft::new(block, layout, exposed)).transpose()
-    }
-
-    pub fn draft(
-        self: &Arc<Self>,
-        layout: &Layout<'_>,
-        exposed: bool,
-        deadline: Deadline<'_>,
-    ) -> Result<RawDraft> {
-        match self.recycle_draft(layout, exposed)? {
-            Some(draft) => Ok(draft),
-            None => RawDraft::new(
-                self.request_block(block_for(layout, exposed)?, deadline)?,
-                layout,
-                exposed,
-            ),
-        }
-    }
-}
-
 #[inline]
-fn block_for(layout: &Layout<'_>, exposed: bool) -> Result<u64> {
-    block_bytes(layout.data.end as u64, sys::page_bytes(), exposed).ok_or_else(|| {
+fn block_for(object_bytes: usize, writer: Writer) -> Result<u64> {
+    let bytes = object_bytes as u64;
+    block_bytes(bytes, sys::page_bytes(), writer == Writer::Program).ok_or_else(|| {
         let limit = Limit::Machine { bytes: Gauge::of_this_process().capacity_bytes() };
-        Full { is_hopeless: true, ..Full::new(limit).wanting(layout.data.len() as u64) }.into()
+        Full { is_hopeless: true, ..Full::new(limit).wanting(bytes) }.into()
     })
 }
 
+fn any_block(
+    session: &Arc<Session>,
+    object_bytes: usize,
+    writer: Writer,
+    deadline: Deadline<'_>,
+) -> Result<Held> {
+    let bytes = block_for(object_bytes, writer)?;
+    recycle_block(session, bytes)?.map_or_else(|| request_block(session, bytes, deadline), Ok)
+}
+
 impl RawDraft {
+    /// Never waits. `None` if this process has no block to recycle.
     #[inline]
-    fn new(held: Held, layout: &Layout<'_>, exposed: bool) -> Result<Self> {
-        let slot = held.session.slot(held.id)?;
-        slot.set_len(layout.data.end as u64);
-        let object = held.extent()?;
-        let data = object.start + layout.data.start as u64..object.end;
-        let exposure = exposed.then(|| Exposure::new(&held, &object, Role::Draft)).flatten();
-        let mut draft = Self { exposure, held, data, is_sealed: false };
-        layout.write(draft.bytes_mut(object.start..draft.data.start));
+    pub fn recycle(
+        session: &Arc<Session>,
+        layout: &Layout<'_>,
+        writer: Writer,
+    ) -> Result<Option<Self>> {
+        let held = recycle_block(session, block_for(layout.data.end, writer)?)?;
+        held.map(|held| Self::with_header(held, layout, writer)).transpose()
+    }
+
+    /// Waits for room until `deadline`.
+    pub fn reserve(
+        session: &Arc<Session>,
+        layout: &Layout<'_>,
+        writer: Writer,
+        deadline: Deadline<'_>,
+    ) -> Result<Self> {
+        Self::with_header(any_block(session, layout.data.end, writer, deadline)?, layout, writer)
+    }
+
+    #[inline]
+    fn with_header(held: Held, layout: &Layout<'_>, writer: Writer) -> Result<Self> {
+        let mut draft = Self::new(held, layout.data.clone(), writer)?;
+        layout.write(draft.block.unpublished_mut(0..layout.data.start));
         Ok(draft)
     }
 
     #[inline]
+    fn new(held: Held, data: Range<usize>, writer: Writer) -> Result<Self> {
+        held.session.slot(held.id)?.set_len(data.end as u64);
+        let mut block = Block::new(held, Side::Writable)?;
+        if block.as_ptr().len() != data.end {
+            return Err(Error::table_damaged());
+        }
+        let mut exposure = None;
+        if writer == Writer::Program {
+            let session = block.held.session.clone();
+            block.held.hand_out(&mut session.lock())?;
+            exposure = Exposure::new(&block);
+        }
+        Ok(Self { exposure, block, data, is_sealed: false })
+    }
+
+    /// The store that it is in.
+    #[inline]
     pub fn session(&self) -> &Arc<Session> {
-        &self.held.session
+        &self.block.held.session
     }
 
-    pub(super) fn id(&self) -> ObjectId {
-        self.held.id
+    pub(super) fn into_block(self) -> Block {
+        self.block
     }
 
-    /// Valid for as long as the draft lives.
+    /// Valid until the draft is dropped or [gathered](Self::gather).
     #[inline]
     pub fn data_ptr(&self) -> *mut [u8] {
-        self.pointer(&self.data)
+        let start = self.block.as_ptr().cast::<u8>().wrapping_add(self.data.start);
+        std::ptr::slice_from_raw_parts_mut(start, self.data.len())
     }
 
+    /// Not once a ref to the object has been given to anyone.
     #[inline]
     pub fn data_mut(&mut self) -> &mut [u8] {
-        assert!(!self.is_sealed, "a sealed object is never written");
-        self.bytes_mut(self.data.clone())
+        self.block.unpublished_mut(self.data.clone())
     }
 
-    #[inline]
-    fn pointer(&self, range: &Range<u64>) -> *mut [u8] {
-        std::ptr::slice_from_raw_parts_mut(
-            self.session().writable.address(range),
-            (range.end - range.start) as usize,
-        )
-    }
-
-    #[inline]
-    #[allow(unsafe_code)]
-    fn bytes_mut(&mut self, range: Range<u64>) -> &mut [u8] {
-        // SAFETY: the range is in the draft's block, which is mapped and backed while `held`
-        // lives. Nobody else can hold an unsealed object, and `self` is borrowed mutably.
-        unsafe { &mut *self.pointer(&range) }
+    /// Whether [`Self::seal`] has succeeded.
+    pub fn is_sealed(&self) -> bool {
+        self.is_sealed
     }
 
     /// Keeps `children` alive for as long as this object lives.
     pub fn nest(&self, children: &[&Ref], deadline: Deadline<'_>) -> Result<()> {
-        children.iter().try_for_each(|child| self.session().check_own(child))?;
-        for chunk in
-            children.chunks(MAX_NESTED_PER_REQUEST).filter(|_| Guard::NestedRefsHold.is_on())
-        {
+        children.iter().try_for_each(|child| child.check_is_in(self.session()))?;
+        let chunks = children.chunks(MAX_NESTED_PER_REQUEST);
+        for chunk in chunks.filter(|_| Guard::NestedRefsHold.is_on()) {
             let children = chunk.iter().map(|child| child.id()).collect();
-            self.session()
-                .call_for_done(&Request::Nest { parent: self.held.id, children }, deadline)?;
+            let request = Request::Nest { parent: self.block.held.id, children };
+            self.session().call_for_done(&request, deadline)?;
+        }
+        Ok(())
+    }
+
+    /// Tells the keeper which line of code made this. A long one loses its start.
+    pub fn set_origin(&self, origin: &str, deadline: Deadline<'_>) -> Result<()> {
+        let mut starts = origin.len().saturating_sub(Inventory::MAX_ORIGIN_BYTES)..=origin.len();
+        let origin = starts.find_map(|start| origin.get(start..)).unwrap_or_default().into();
+        let request = Request::SetOrigin { object: self.block.held.id, origin };
+        self.session().call_for_done(&request, deadline).map(drop)
+    }
+
+    /// Whether a `fork` has left some of the writes outside the store, so that it cannot be sealed
+    /// until it is gathered.
+    pub fn has_forked(&self) -> bool {
+        self.exposure.as_ref().is_some_and(|pages| !pages.is_inherited() && !pages.is_shared())
+    }
+
+    /// Brings what was written since a `fork` into the store: into a new block, if a child still
+    /// has the old one. Nothing may point into the draft. A failure leaves it as it was.
+    pub fn gather(&mut self, deadline: Deadline<'_>) -> Result<()> {
+        while self.has_forked() {
+            let (session, all) = (self.session().clone(), 0..self.data.end);
+            if self.block.held.is_alone() {
+                let extent = &self.block.extent;
+                let pages = extent.start..extent.end.next_multiple_of(sys::page_bytes());
+                let files = session.files()?;
+                let shared = files.arena.get().and_then(|fd| Mapping::window(fd, pages, true));
+                let mapping = shared.context("map the draft (is `ulimit -v` set?)")?.into();
+                let mut block = Block { mapping, ..self.block.clone() };
+                block.unpublished_mut(all.clone()).copy_from_slice(self.block.unchanging(all));
+                self.exposure = None;
+                self.block = block;
+            } else {
+                let held = any_block(&session, all.end, Writer::Program, deadline)?;
+                let mut moved = Self::new(held, self.data.clone(), Writer::Call)?;
+                moved
+                    .block
+                    .unpublished_mut(all.clone())
+                    .copy_from_slice(self.block.unchanging(all));
+                moved.block.held.hand_out(&mut session.lock())?;
+                *self = moved;
+            }
+            self.exposure = Exposure::new(&self.block);
         }
         Ok(())
     }
@@ -134,20 +189,22 @@ impl RawDraft {
     /// only a framework whose own semantics say so may allow.
     #[inline]
     pub fn seal(&mut self) -> Result<Ref> {
-        self.held.session.check_keeper()?;
-        let mut local = self.held.session.lock();
-        let is_inherited =
-            self.exposure.as_ref().is_some_and(|exposure| exposure.is_inherited(&local));
-        if self.is_sealed || is_inherited {
-            let why = if is_inherited {
-                "belongs to the process that created it"
-            } else {
-                "is already sealed"
-            };
-            return Err(Error::InvalidInput(format!("the draft {why}")));
+        let held = &self.block.held;
+        held.session.check_keeper()?;
+        if self.exposure.as_ref().is_some_and(Exposure::is_inherited) {
+            let why = "the draft belongs to the process that created it";
+            return Err(Error::InvalidInput(why.into()));
         }
+        if self.has_forked() {
+            let why = "another thread forked while the draft was being sealed. Seal it again.";
+            return Err(Error::InvalidInput(why.into()));
+        }
+        let object = match self.is_sealed {
+            true => Held::take(&held.session, held.id, Hold::Ref)?,
+            false => held.seal(&mut held.session.lock())?,
+        };
         self.is_sealed = true;
-        self.held.seal(&mut local).map(Ref)
+        Ok(Ref(object))
     }
 
     /// Seals a draft that has no further use.
@@ -156,21 +213,25 @@ impl RawDraft {
         if self.is_sealed || self.exposure.is_some() {
             return self.seal();
         }
-        self.held.session.check_keeper()?;
-        self.held.turn_into_ref()?;
-        Ok(Ref(self.held))
+        self.session().check_keeper()?;
+        self.block.held.turn_into_ref()?;
+        Ok(Ref(self.block.held))
     }
 }
 
 /// Bytes to fill in place, which nobody else can see until they are sealed.
 ///
-/// They start out as whatever the memory held before. Dropping a draft abandons it.
+/// They start out as whatever the memory held before. Dropping a draft abandons it. A forked child
+/// keeps the bytes as they were, and cannot seal them.
 #[derive(Debug)]
 pub struct Draft(pub(super) RawDraft);
 
 impl Draft {
-    /// Makes the object immutable and available.
-    pub fn seal(self) -> Result<Ref> {
+    /// Makes the object immutable and available. After a `fork`, that takes a copy.
+    pub fn seal(mut self) -> Result<Ref> {
+        if self.0.has_forked() {
+            self.0.gather(Deadline::after(DEFAULT_TIMEOUT))?;
+        }
         self.0.into_ref()
     }
 }
@@ -178,10 +239,8 @@ impl Draft {
 impl Deref for Draft {
     type Target = [u8];
 
-    #[allow(unsafe_code)]
     fn deref(&self) -> &[u8] {
-        // SAFETY: as for `bytes_mut`; writing needs a mutable borrow of `self`.
-        unsafe { &*self.0.data_ptr() }
+        self.0.block.unchanging(self.0.data.clone())
     }
 }
 

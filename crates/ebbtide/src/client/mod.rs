@@ -1,36 +1,40 @@
 //! A member's side of a store. It has no thread and no runtime, so it survives `fork`.
 
 mod admin;
-mod allocate;
+mod allocation;
+mod block;
 mod draft;
-mod fork;
-mod holdings;
-mod job;
-mod link;
-mod loan;
-mod object;
-mod origin;
+mod exposure;
+mod guest;
+mod launch;
+mod name_lock;
+mod names;
 mod pin;
-mod pool;
 mod queue;
-mod requests;
-mod restore;
+mod reference;
+mod reports;
+mod scope;
 mod session;
-mod severance;
 mod store;
 mod ticket;
-mod turn;
+mod view;
 mod writable;
 
 pub use admin::Admin;
-pub use draft::{Draft, RawDraft};
-pub use job::{JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, report_attachment};
-pub use object::{Object, Ref, View};
+pub use allocation::Heap;
+pub use draft::{Draft, RawDraft, Writer};
+pub use launch::{Launcher, open_session, report_attachment};
+pub use name_lock::{Awaited, NameLock};
+pub use names::Names;
 pub use pin::Pin;
 pub use queue::{Message, Queue};
-pub use requests::{observe, observe_inventory, observe_stats};
-pub use session::Session;
+pub use reference::Ref;
+pub use reports::{Reports, observe, observe_inventory, observe_stats};
+pub use scope::Scope;
+pub use session::{
+    JOB_VARIABLE, Job, Locator, RUN_VARIABLE, SOCKET_VARIABLE, Session, find_session, reach,
+};
 pub use store::Store;
-pub use ticket::{Scope, Ticket};
-pub use turn::Awaited;
+pub use ticket::Ticket;
+pub use view::{Object, View};
 pub use writable::Writable;

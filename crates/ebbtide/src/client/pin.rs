@@ -1,51 +1,17 @@
-//! Blocks whose pages may be registered with a device.
-//!
-//! A registration ties an address to the pages that were behind it at the time. So the keeper
-//! leaves a pinned block's pages alone, and pinned views have mappings of their own, which are
-//! never copy-on-write in the process that registered them.
+//! Blocks whose pages may be registered with a device. The keeper leaves those pages alone.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::link::unexpected;
-use super::session::Local;
-use super::severance::sever;
-use super::{Object, Session};
+use super::block::Block;
+use super::session::{Session, unexpected};
+use super::view::Object;
 use crate::deadline::Deadline;
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
 use crate::protocol::{Pinner, Reply, Request};
 use crate::sys::Mapping;
 use crate::{Error, Result};
-
-#[derive(Debug, Default)]
-pub(super) struct Pinning {
-    /// The whole arena, read-only and writable. Each is mapped at its first use, for good.
-    mappings: [Option<Mapping>; 2],
-    /// The blocks that are pinned in the writable mapping, by slot.
-    writable: BTreeMap<u32, Range<u64>>,
-    /// Parts of the writable mapping may be copy-on-write, so nothing more is pinned.
-    is_inherited: bool,
-}
-
-impl Pinning {
-    /// A driver may keep registered ranges from children, which would fault on their views.
-    pub(super) fn prepare_fork(&self) {
-        self.mappings.iter().flatten().for_each(|mapping| _ = mapping.set_inherited(true));
-    }
-}
-
-impl Local {
-    /// In a forked child, whose writes must not reach what its parent sends to the device.
-    pub(super) fn inherit_pins(&mut self) {
-        let Some(mapping) = &self.pinning.mappings[1] else { return };
-        self.pinning.is_inherited = true;
-        for block in std::mem::take(&mut self.pinning.writable).into_values() {
-            sever(mapping, &self.files, &block, None);
-        }
-    }
-}
 
 /// A block that keeps its pages, through any number of objects, until it is released.
 ///
@@ -56,54 +22,60 @@ pub struct Pin {
     session: Arc<Session>,
     slot: u32,
     pinner: Pinner,
-    block: Range<u64>,
-    address: usize,
+    /// Of just this block.
+    mapping: Arc<Mapping>,
 }
 
-impl Object {
-    /// Tells the object's block from every other that is pinned. `None` if it cannot be pinned.
-    pub fn block_key(&self) -> Option<(u64, u32)> {
-        let has_own_pages = self.copy.is_none() && self.bytes().len() as u64 > PAGED_FROM_BYTES;
-        has_own_pages.then(|| (self.session().store_id(), self.held.id.slot()))
-    }
+fn pinnable_block(object: &Object) -> Option<&Block> {
+    object.block().filter(|block| block.as_ptr().len() as u64 > PAGED_FROM_BYTES)
 }
 
 impl Pin {
+    /// Tells an object's block from every other that is pinned. `None` if it cannot be pinned.
+    pub fn key_of(object: &Object) -> Option<(u64, u32)> {
+        pinnable_block(object).map(|block| (block.held.session.store_id(), block.held.id.slot()))
+    }
+
     /// Pins the object's block. `None` if the keeper declines, or in a fork of a pinning process.
     pub fn new(object: &Object, is_writable: bool, deadline: Deadline<'_>) -> Result<Option<Self>> {
-        let (session, slot) = (object.session(), object.held.id.slot());
-        if object.block_key().is_none() || session.lock().pinning.is_inherited {
+        let Some(Block { held, .. }) = pinnable_block(object) else { return Ok(None) };
+        let (session, slot) = (&held.session, held.id.slot());
+        if session.lock().pins.is_inherited() {
             return Ok(None);
         }
         let pinner = Pinner { member: session.lock().member_id()?.index(), is_writable };
-        let arena_start = session.map_for_pins(is_writable)?;
-        let block =
-            match session.call(&Request::Pin { object: object.held.id, pinner }, deadline)? {
+        let pin = || {
+            let block = match session.call(&Request::Pin { object: held.id, pinner }, deadline)? {
                 Reply::Pinned(Some(block)) => block,
                 Reply::Pinned(None) => return Ok(None),
                 other => return Err(unexpected(&other)),
             };
-        if block.start > block.end || block.end > session.welcome.arena_bytes {
-            return Err(Error::Protocol("the store pinned memory outside its arena".into()));
-        }
-        if is_writable {
-            session.lock().pinning.writable.insert(slot, block.clone());
-        }
-        let address = arena_start + block.start as usize;
-        Ok(Some(Self { session: session.clone(), slot, pinner, block, address }))
+            if block.start >= block.end || block.end > session.welcome.arena_bytes {
+                return Err(Error::Protocol("the store pinned memory outside its arena".into()));
+            }
+            let files = session.files()?;
+            let mapping = files.arena.get().and_then(|fd| Mapping::window(fd, block, is_writable));
+            let mapping = Arc::new(mapping.context("map the block again")?);
+            session.lock().pins.add(slot, is_writable, mapping.clone());
+            Ok(Some(Self { session: session.clone(), slot, pinner, mapping }))
+        };
+        // Or the keeper could be left with a pin that nobody knows of.
+        pin().inspect_err(|_| session.post(&Request::Unpin { slot, pinner }))
     }
 
     /// The whole pages to register.
     pub fn addresses(&self) -> Range<usize> {
-        self.address..self.address + (self.block.end - self.block.start) as usize
+        let pages = self.mapping.slice(&self.mapping.range());
+        let start = pages.cast::<u8>().expose_provenance();
+        start..start + pages.len()
     }
 
-    /// Where an object in this block shows among those pages, for as long as it is held.
+    /// Where an object in this block shows among those pages, while it is held and `self` lives.
     pub fn address_of(&self, object: &Object) -> Option<usize> {
-        let is_inside = object.block_key() == Some((self.session.store_id(), self.slot))
-            && self.block.start <= object.extent.start
-            && object.extent.end <= self.block.end;
-        is_inside.then(|| self.address + (object.extent.start - self.block.start) as usize)
+        let extent = &object.block()?.extent;
+        let is_inside = Self::key_of(object) == Some((self.session.store_id(), self.slot))
+            && self.mapping.covers(extent);
+        is_inside.then(|| self.mapping.slice(extent).cast::<u8>().expose_provenance())
     }
 
     /// Whether the block is empty and will not be recycled, so that only pins keep it.
@@ -112,33 +84,13 @@ impl Pin {
         slot.is_none_or(|slot| slot.state().is_adopted() && !slot.is_held())
     }
 
-    /// Call this once the pages are unregistered.
-    pub fn release(&self, deadline: Deadline<'_>) -> Result<()> {
-        let mut local = self.session.lock();
-        if local.member_id()?.index() != self.pinner.member {
-            return Ok(());
+    /// Call this once the pages are unregistered. It does not wait for a keeper that is stopped.
+    pub fn release(&self) {
+        let mut parts = self.session.lock();
+        if parts.member_id().is_ok_and(|member| member.index() == self.pinner.member) {
+            parts.pins.remove(self.slot, self.pinner.is_writable);
+            drop(parts);
+            self.session.post(&Request::Unpin { slot: self.slot, pinner: self.pinner });
         }
-        if self.pinner.is_writable {
-            local.pinning.writable.remove(&self.slot);
-        }
-        drop(local);
-        let request = Request::Unpin { slot: self.slot, pinner: self.pinner };
-        self.session.call_for_done(&request, deadline).map(drop)
-    }
-}
-
-impl Session {
-    /// Returns the address of the arena's first byte.
-    fn map_for_pins(&self, is_writable: bool) -> Result<usize> {
-        let files = self.files()?;
-        let mut local = self.lock();
-        let mapping = match &mut local.pinning.mappings[usize::from(is_writable)] {
-            Some(mapping) => mapping,
-            unmapped => {
-                let map = |arena| Mapping::shared(arena, self.welcome.arena_bytes, is_writable);
-                unmapped.insert(files.arena.get().and_then(map).context("map the store again")?)
-            }
-        };
-        Ok(mapping.address(&(0..0)).expose_provenance())
     }
 }

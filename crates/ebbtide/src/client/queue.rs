@@ -4,13 +4,17 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::restore::is_passing;
-use super::session::Held;
-use super::{Object, RawDraft, Ref, Scope, Session, Store, Ticket, View};
+use super::draft::{RawDraft, Writer};
+use super::reference::Ref;
+use super::scope::Scope;
+use super::session::{Held, Room, Session, Side, is_passing};
+use super::store::Store;
+use super::ticket::Ticket;
+use super::view::{Object, View};
 use crate::deadline::Deadline;
 use crate::format::{Contents, Layout, PAGED_FROM_BYTES};
-use crate::sys::futex;
-use crate::table::{Damaged, Hold, ObjectId, QUEUE_WORDS, Shared, SharedQueue, Word};
+use crate::sys::{WordArray, futex};
+use crate::table::{Damaged, ObjectId, QUEUE_WORDS, Shared, SharedQueue, Stay, Word};
 use crate::{Error, Result};
 
 /// Looks before sleeping, in all about as long as a sleep and a wake would take.
@@ -25,8 +29,9 @@ const SLEEPERS: u64 = 1;
 pub struct Queue {
     scope: Scope,
     /// The object that has the shared words, and a view that keeps them in place.
-    words: Ref,
-    words_view: Object,
+    object: Ref,
+    _view: Held,
+    words: WordArray<QUEUE_WORDS>,
     max_len: Option<u64>,
 }
 
@@ -44,11 +49,11 @@ pub struct Message {
 enum Head {
     Link(Object),
     /// A link that has been on disk.
-    Fetched(Held),
+    Fetched,
+    /// With no `message`, that has been on disk.
     Forwarded {
         ticket: Ticket,
-        held: Held,
-        _link: Object,
+        message: Option<Object>,
     },
 }
 
@@ -71,7 +76,7 @@ impl Queue {
             return Ok(false);
         }
         let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
-        let mut draft = self.session().draft(&layout, false, deadline)?;
+        let mut draft = RawDraft::reserve(self.session(), &layout, Writer::Call, deadline)?;
         crate::sys::copy_into_object(draft.data_mut(), bytes, bytes.len());
         self.send(&mut self.prepare(draft, deadline)?, deadline)
     }
@@ -81,10 +86,12 @@ impl Queue {
         self.receive(Deadline::after(timeout))?.map(View::new).transpose()
     }
 
+    /// How many messages are waiting.
     pub fn len(&self) -> Result<u64> {
         Ok(self.shared().len()?)
     }
 
+    /// Whether no message is waiting.
     pub fn is_empty(&self) -> Result<bool> {
         Ok(self.shared().is_empty()?)
     }
@@ -97,46 +104,47 @@ impl Queue {
         max_len: Option<u64>,
         deadline: Deadline<'_>,
     ) -> Result<Self> {
-        let plumbing =
-            |bytes| session.draft(&Layout::new(Contents::Bytes, bytes), false, deadline)?.seal();
+        let plumbing = |bytes| {
+            let layout = Layout::new(Contents::Bytes, bytes);
+            RawDraft::reserve(session, &layout, Writer::Call, deadline)?.into_ref()
+        };
         let queue =
-            Self::assemble(session.open_scope(deadline)?, plumbing(QUEUE_WORDS * 8)?, max_len)?;
+            Self::assemble(Scope::open(session, deadline)?, plumbing(QUEUE_WORDS * 8)?, max_len)?;
         let first = plumbing(0)?;
-        queue.scope.issue(&first, deadline)?;
+        queue.scope.issue(&first, Stay::Anywhere, deadline)?;
         queue.shared().initialise(first.id())?;
         session.slot(first.id())?.set_len(0);
-        session.slot(queue.words.id())?.set_len(0);
+        session.slot(queue.object.id())?.set_len(0);
         Ok(queue)
     }
 
     /// Puts together what [`Self::parts`] gave.
-    pub fn assemble(scope: Scope, words: Ref, max_len: Option<u64>) -> Result<Self> {
-        let mut words_view = scope.0.session().read(&words)?;
-        let layout = Layout::new(Contents::Bytes, QUEUE_WORDS * 8);
-        let start = words_view.extent.start;
-        words_view.extent = start + layout.data.start as u64..start + layout.data.end as u64;
-        if words_view.extent.end > words.session().writable.bytes() {
+    pub fn assemble(scope: Scope, object: Ref, max_len: Option<u64>) -> Result<Self> {
+        let session = scope.0.session();
+        object.check_is_in(session)?;
+        let view = Held::view(session, object.id(), Side::Writable)?;
+        let data = Layout::new(Contents::Bytes, QUEUE_WORDS * 8).data;
+        let start = view.extent()?.start;
+        let range = start + data.start as u64..start + data.end as u64;
+        if range.end > session.welcome.arena_bytes {
             return Err(Damaged.into());
         }
-        Ok(Self { scope, words, words_view, max_len })
+        let words = WordArray::new(session.map(Side::Writable, &range)?, range.start);
+        Ok(Self { words: words.ok_or(Damaged)?, scope, object, _view: view, max_len })
     }
 
     pub fn parts(&self) -> (&Scope, &Ref, Option<u64>) {
-        (&self.scope, &self.words, self.max_len)
+        (&self.scope, &self.object, self.max_len)
     }
 
     #[inline]
     pub fn session(&self) -> &Arc<Session> {
-        self.words.session()
+        self.object.session()
     }
 
     #[inline]
-    #[allow(unsafe_code)]
     fn shared(&self) -> SharedQueue<'_> {
-        let words = self.session().writable.address(&self.words_view.extent);
-        // SAFETY: the range is mapped, aligned and held by `words_view`, and every process uses
-        // it as atomics only.
-        SharedQueue::new(self.session().table(), unsafe { &*words.cast::<[Word; QUEUE_WORDS]>() })
+        SharedQueue::new(self.session().table(), self.words.get())
     }
 
     #[inline]
@@ -161,20 +169,23 @@ impl Queue {
     /// Never blocks if the draft [`Self::is_link`].
     #[inline]
     pub fn prepare(&self, mut draft: RawDraft, deadline: Deadline<'_>) -> Result<Message> {
-        let lineage = self.session().lock().lineage;
-        let mut message = Message { link: draft.seal()?, tickets: Vec::with_capacity(2), lineage };
+        let session = self.session();
+        let sealed = |draft: &mut RawDraft| -> Result<_> {
+            let (mut link, mut parts) = (draft.seal()?, session.lock());
+            link.0.confine(&mut parts);
+            Ok((link, parts.lineage))
+        };
+        let (link, lineage) = sealed(&mut draft)?;
+        let mut message = Message { link, tickets: Vec::with_capacity(2), lineage };
         if !Self::is_link(&draft) {
-            let mut forward = self.session().draft(
-                &Layout::new(Contents::Forward, Ticket::BYTES),
-                false,
-                deadline,
-            )?;
-            let ticket = self.scope.issue(&message.link, deadline)?;
+            let layout = Layout::new(Contents::Forward, Ticket::BYTES);
+            let mut forward = RawDraft::reserve(session, &layout, Writer::Call, deadline)?;
+            let ticket = self.scope.issue(&message.link, Stay::Anywhere, deadline)?;
             message.tickets.push(ticket);
             forward.data_mut().copy_from_slice(&ticket.to_bytes());
-            message.link = forward.seal()?;
+            message.link = sealed(&mut forward)?.0;
         }
-        message.tickets.push(self.scope.issue(&message.link, deadline)?);
+        message.tickets.push(self.scope.issue(&message.link, Stay::Anywhere, deadline)?);
         Ok(message)
     }
 
@@ -210,10 +221,11 @@ impl Queue {
                 let message = self.pop(fetched, &spilled)?;
                 let Some(held) = spilled.take() else { return Ok(message) };
                 // While it is still in the queue, so that a failure loses nothing.
-                fetched = match (held.id, Object::fetch_message(held, deadline)) {
-                    (_, Err(error)) if is_passing(&error) => return Err(error),
-                    outcome => Some(outcome),
-                };
+                fetched =
+                    match (held.id, Object::fetch(held, Side::Writable, Room::OrCopy, deadline)) {
+                        (_, Err(error)) if is_passing(&error) => return Err(error),
+                        outcome => Some(outcome),
+                    };
             }
         })
     }
@@ -227,10 +239,11 @@ impl Queue {
         spilled: &Cell<Option<Held>>,
     ) -> Result<Option<Object>> {
         let (session, is_absent) = (self.session(), Cell::new(false));
+        let unmapped = Cell::new(None);
         let fetched_id = fetched.as_ref().map(|(id, _)| *id);
         let view = |id| {
-            let held = session.take(id, Hold::View).ok()?;
-            if session.is_spilled(id) && fetched_id != Some(id) {
+            let held = Held::view(session, id, Side::Writable).ok()?;
+            if held.is_spilled() && fetched_id != Some(id) {
                 is_absent.set(true);
                 spilled.set(Some(held));
                 return None;
@@ -241,14 +254,20 @@ impl Queue {
             let link = view(id)?;
             // A link that forwards is too small to be spilled.
             if fetched_id == Some(id) {
-                return Some((id, Head::Fetched(link)));
+                return Some((id, Head::Fetched));
             }
-            let link = Object::new(link).ok()?;
+            // Mapped before it leaves the queue, so that a failure loses nothing.
+            let map = |held| {
+                Object::in_arena(held, Side::Writable).map_err(|e| unmapped.set(Some(e))).ok()
+            };
+            let link = map(link)?;
             let Ok(Layout { contents: Contents::Forward, data }) = link.layout() else {
                 return Some((id, Head::Link(link)));
             };
-            let ticket = Ticket::from_bytes(&link.bytes()[data]).ok()?;
-            Some((id, Head::Forwarded { ticket, held: view(ticket.object())?, _link: link }))
+            let ticket = Ticket::from_bytes(link.unchanging(data)).ok()?;
+            let held = view(ticket.object())?;
+            let message = if fetched_id == Some(held.id) { None } else { Some(map(held)?) };
+            Some((id, Head::Forwarded { ticket, message }))
         };
         let (id, head) = match self.shared().pop(take) {
             Ok(Some(popped)) => popped,
@@ -257,21 +276,21 @@ impl Queue {
                 return Ok(None);
             }
             Err(Damaged) if is_absent.get() => return Ok(None),
-            Err(damaged) => return session.lock().member_id().and(Err(damaged.into())),
+            Err(damaged) => {
+                session.lock().member_id()?;
+                return Err(unmapped.take().unwrap_or_else(|| damaged.into()));
+            }
         };
         spilled.set(None);
         session.slot(id)?.set_len(0);
         wake(self.shared().departures());
-        let open = |held: Held| match fetched {
-            Some((id, message)) if id == held.id => message,
-            _ => Object::new(held),
-        };
+        let fetched = || fetched.ok_or(Damaged)?.1;
         match head {
             Head::Link(link) => Ok(link),
-            Head::Forwarded { ticket, held, .. } => {
-                session.accept_once(ticket, open(held), Deadline::after(Duration::ZERO))
+            Head::Forwarded { ticket, message } => {
+                ticket.use_up(session, Deadline::now()).and(message.map_or_else(fetched, Ok))
             }
-            Head::Fetched(link) => open(link),
+            Head::Fetched => fetched(),
         }
         .map(Some)
     }
@@ -322,7 +341,7 @@ impl Drop for Message {
             return;
         }
         for ticket in self.tickets.drain(..) {
-            let _ = self.link.session().redeem(ticket, Deadline::after(Duration::ZERO));
+            let _ = ticket.redeem(self.link.session());
         }
     }
 }

@@ -6,11 +6,14 @@ use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{
-    Draft, JOB_VARIABLE, Job, Launcher, Object, RUN_VARIABLE, Ref, SOCKET_VARIABLE, Session, View,
-    report_attachment,
-};
-use crate::deadline::{Deadline, ROOM_TIMEOUT as DEFAULT_TIMEOUT};
+use super::draft::{Draft, RawDraft, Writer};
+use super::launch::{Launcher, open_session, report_attachment};
+use super::names::Names;
+use super::reference::Ref;
+use super::reports::Reports;
+use super::session::{JOB_VARIABLE, Job, RUN_VARIABLE, SOCKET_VARIABLE, Session};
+use super::view::{Object, View};
+use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
 use crate::format::{ArrayHeader, Contents, Layout};
 use crate::protocol::{Address, NamedObject, Stats};
 use crate::{Config, Result, sys};
@@ -35,7 +38,7 @@ impl Store {
     pub fn connect() -> Result<Self> {
         let deadline = Deadline::after(DEFAULT_TIMEOUT);
         match Job::chosen_address() {
-            Some(address) => Session::open(&address, own_job()?, deadline),
+            Some(address) => open_session(&address, own_job()?, deadline),
             None => own_job()?.connect(&Launcher::default(), deadline),
         }
         .map(Self::from_session)
@@ -44,8 +47,7 @@ impl Store {
     /// Connects to the store that `ebbtide serve` keeps at `socket`.
     pub fn connect_to(socket: impl AsRef<Path>) -> Result<Self> {
         let address = Address::from_bytes(socket.as_ref().as_os_str().as_bytes());
-        Session::open(&address, own_job()?, Deadline::after(DEFAULT_TIMEOUT))
-            .map(Self::from_session)
+        open_session(&address, own_job()?, Deadline::after(DEFAULT_TIMEOUT)).map(Self::from_session)
     }
 
     /// Starts a new private store, which ends when no process is connected to it.
@@ -91,61 +93,65 @@ impl Store {
     /// Copies `bytes` into the store.
     pub fn put(&self, bytes: &[u8]) -> Result<Ref> {
         let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
-        let mut draft = self.draft(&layout, false)?;
+        let mut draft = self.draft(&layout, Writer::Call)?;
         sys::copy_into_object(&mut draft, bytes, bytes.len());
         draft.seal()
     }
 
     /// Reserves `len` bytes to fill in place.
     pub fn create(&self, len: usize) -> Result<Draft> {
-        self.draft(&Layout::new(Contents::Bytes, len), true)
+        self.draft(&Layout::new(Contents::Bytes, len), Writer::Program)
     }
 
     /// Reserves a row-major array, which Python reads as a NumPy array. `dtype` is NumPy's type
     /// string, such as `<f4`.
     pub fn create_array(&self, dtype: &str, shape: &[u64]) -> Result<Draft> {
         let array = ArrayHeader { dtype: dtype.as_bytes(), shape, fortran_order: false };
-        self.draft(&Layout::new(Contents::Array(array), array.data_bytes()?), true)
+        self.draft(&Layout::new(Contents::Array(array), array.data_bytes()?), Writer::Program)
     }
 
-    fn draft(&self, layout: &Layout<'_>, exposed: bool) -> Result<Draft> {
-        match self.session.recycle_draft(layout, exposed)? {
+    fn draft(&self, layout: &Layout<'_>, writer: Writer) -> Result<Draft> {
+        match RawDraft::recycle(&self.session, layout, writer)? {
             Some(draft) => Ok(Draft(draft)),
-            None => self.session.draft(layout, exposed, self.deadline()).map(Draft),
+            None => RawDraft::reserve(&self.session, layout, writer, self.deadline()).map(Draft),
         }
     }
 
     /// Waits for room as `put` does, if the object has to come back from disk.
     pub fn get(&self, object: &Ref) -> Result<View> {
-        View::new(Object::fetch(self.session.view(object)?, || self.deadline())?)
+        View::new(match Object::try_read(&self.session, object)? {
+            Some(object) => object,
+            None => Object::read(&self.session, object, self.deadline())?,
+        })
     }
 
     /// Keeps `object` under `name` until it is deleted or replaced, or `ttl` has passed.
     pub fn set_name(&self, name: &str, object: &Ref, ttl: Option<Duration>) -> Result<()> {
-        self.session.set_name(name, object, ttl, self.deadline())
+        Names(&self.session).set(name, object, ttl, self.deadline())
     }
 
     /// Waits up to `timeout` for the name to appear.
     pub fn lookup(&self, name: &str, timeout: Duration) -> Result<Option<Ref>> {
-        self.session.lookup(name, Deadline::after(timeout))
+        Names(&self.session).lookup(name, Deadline::after(timeout))
     }
 
     /// Returns whether the name existed. Refs and views of its object stay valid.
     pub fn delete(&self, name: &str) -> Result<bool> {
-        self.session.delete(name, self.deadline())
+        Names(&self.session).delete(name, self.deadline())
     }
 
     /// In the order of their names.
     pub fn names(&self) -> Result<Vec<NamedObject>> {
-        self.session.names(self.deadline())
+        Names(&self.session).list(self.deadline())
     }
 
+    /// Where the store's memory is.
     pub fn stats(&self) -> Result<Stats> {
-        self.session.stats(self.deadline())
+        Reports(&self.session).stats(self.deadline())
     }
 
     /// Returns all warm memory to the kernel now.
     pub fn trim(&self) -> Result<()> {
-        self.session.trim(self.deadline())
+        Reports(&self.session).trim(self.deadline())
     }
 }

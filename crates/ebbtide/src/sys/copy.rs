@@ -24,6 +24,22 @@ pub fn copy_into_object(destination: &mut [u8], source: &[u8], object_bytes: usi
     }
 }
 
+/// Copies from memory that another thread may free meanwhile. That gives `EFAULT` or other bytes,
+/// where an ordinary copy would crash. It takes two or three times as long.
+pub fn copy_through_kernel(destination: &mut [u8], source_address: usize) -> std::io::Result<()> {
+    let mut copied = 0;
+    while copied < destination.len() {
+        let rest = &mut destination[copied..];
+        let source = std::ptr::without_provenance_mut(source_address.wrapping_add(copied));
+        let to = libc::iovec { iov_base: rest.as_mut_ptr().cast(), iov_len: rest.len() };
+        let from = libc::iovec { iov_base: source, iov_len: rest.len() };
+        // SAFETY: the kernel writes only within `rest`, and checks the source itself.
+        let count = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
+        copied += usize::try_from(count).map_err(|_| std::io::Error::last_os_error())?;
+    }
+    Ok(())
+}
+
 /// A quarter of the cache: the source needs room too, and a pipeline has several objects in flight.
 #[inline]
 fn outgrows_cache(object_bytes: usize) -> bool {

@@ -1,8 +1,8 @@
-//! Sparse, sealed memory files, and descriptors that a host program may close behind our back.
+//! Sparse, sealed memory files.
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -50,43 +50,4 @@ pub(crate) fn punch(fd: impl AsFd, range: &Range<u64>) -> io::Result<()> {
     Ok(rustix::io::retry_on_intr(|| {
         fs::fallocate(&fd, flags, range.start, range.end - range.start)
     })?)
-}
-
-/// A descriptor that is used and closed only while its number still names the same file.
-///
-/// Programs that daemonise close every descriptor, and the numbers are then reused.
-#[derive(Debug)]
-pub(crate) struct CheckedFd {
-    fd: Option<OwnedFd>,
-    identity: (u64, u64),
-}
-
-impl CheckedFd {
-    pub(crate) fn new(fd: OwnedFd) -> io::Result<Self> {
-        // In a process without standard streams, output would otherwise land in our file.
-        let fd = match std::os::fd::AsRawFd::as_raw_fd(&fd) {
-            0..3 => rustix::io::fcntl_dupfd_cloexec(&fd, 3)?,
-            _ => fd,
-        };
-        Ok(Self { identity: identity(fd.as_fd())?, fd: Some(fd) })
-    }
-
-    pub(crate) fn get(&self) -> io::Result<BorrowedFd<'_>> {
-        let fd = self.fd.as_ref().map(AsFd::as_fd);
-        fd.filter(|fd| identity(*fd).is_ok_and(|now| now == self.identity))
-            .ok_or_else(|| Errno::BADF.into())
-    }
-}
-
-impl Drop for CheckedFd {
-    fn drop(&mut self) {
-        if self.get().is_err() {
-            let _someone_elses = self.fd.take().map(IntoRawFd::into_raw_fd);
-        }
-    }
-}
-
-fn identity(fd: BorrowedFd<'_>) -> io::Result<(u64, u64)> {
-    let stat = fs::fstat(fd)?;
-    Ok((stat.st_dev, stat.st_ino))
 }

@@ -6,129 +6,176 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use super::file::allocate;
 use super::huge_pages::{self, HUGE_PAGE_BYTES, huge_pages_may_work};
+use super::pages::page_bytes;
+use crate::units::to_usize;
 
 const MADV_COLLAPSE: i32 = 25;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// Before Linux 6.4, rustix reads this from a file in `/proc`, and panics in a process that has
-/// changed its user and may no longer open that.
-#[inline]
-pub(crate) fn page_bytes() -> u64 {
-    static BYTES: AtomicU64 = AtomicU64::new(0);
-    if BYTES.load(Relaxed) == 0 {
-        // SAFETY: it takes no pointer, and cannot fail for this name.
-        BYTES.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64, Relaxed);
-    }
-    BYTES.load(Relaxed)
-}
-
-/// A range of address space that is unmapped on drop. It hands out raw pointers only.
+/// Part of a file, or a copy of one, that is unmapped on drop. Ranges are offsets in that file.
+///
+/// It hands out raw pointers only, so remapping changes nothing that safe code can refer to.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     start: *mut u8,
-    bytes: u64,
+    /// Whole pages.
+    range: Range<u64>,
+    is_writable: bool,
 }
 
-// SAFETY: a mapping belongs to the process, not to a thread, and no method reads its contents.
+// SAFETY: a mapping belongs to the process, not to a thread, and forms no reference to its bytes.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
+#[inline]
+fn len(range: &Range<u64>) -> usize {
+    to_usize(range.end - range.start)
+}
+
+fn protection(is_writable: bool) -> ProtFlags {
+    if is_writable { READ_WRITE } else { ProtFlags::READ }
+}
+
 impl Mapping {
-    /// Maps a whole file at a 2 MiB boundary, without which the kernel maps no huge pages.
-    pub(crate) fn shared(fd: BorrowedFd<'_>, bytes: u64, writable: bool) -> io::Result<Self> {
-        let bytes = bytes.next_multiple_of(page_bytes());
-        let room_bytes = (bytes + HUGE_PAGE_BYTES) as usize;
-        let protection = if writable { READ_WRITE } else { ProtFlags::READ };
-        // SAFETY: the kernel picks a fresh range; every later call stays inside that range.
-        unsafe {
-            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-            let room = mm::mmap_anonymous(ptr::null_mut(), room_bytes, ProtFlags::empty(), flags)?;
-            let before = room.addr().next_multiple_of(HUGE_PAGE_BYTES as usize) - room.addr();
-            let start = room.byte_add(before);
-            let _ = mm::munmap(room, before);
-            let _ = mm::munmap(start.byte_add(bytes as usize), HUGE_PAGE_BYTES as usize - before);
-            let mapping = Self { start: start.cast(), bytes };
-            mm::mmap(start, bytes as usize, protection, MapFlags::SHARED | MapFlags::FIXED, fd, 0)?;
-            mapping.mark_shared(&(0..bytes));
-            Ok(mapping)
-        }
+    /// Maps a file from its start.
+    pub(crate) fn shared(fd: BorrowedFd<'_>, bytes: u64, is_writable: bool) -> io::Result<Self> {
+        Self::window(fd, 0..bytes.next_multiple_of(page_bytes()), is_writable)
     }
 
-    /// A copy-on-write mapping of whole pages of a file.
-    pub(crate) fn private(fd: BorrowedFd<'_>, pages: &Range<u64>) -> io::Result<Self> {
+    /// Maps whole pages, at an address that equals their offset modulo 2 MiB. Otherwise the kernel
+    /// would map no huge pages.
+    pub(crate) fn window(
+        fd: BorrowedFd<'_>,
+        pages: Range<u64>,
+        is_writable: bool,
+    ) -> io::Result<Self> {
+        let (bytes, slack) = (len(&pages), to_usize(HUGE_PAGE_BYTES));
+        // SAFETY: the kernel picks a fresh range; every later call stays inside that range.
+        let start = unsafe {
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+            let room =
+                mm::mmap_anonymous(ptr::null_mut(), bytes + slack, ProtFlags::empty(), flags)?;
+            let before = to_usize(pages.start).wrapping_sub(room.addr()) % slack;
+            let (start, flags) = (room.byte_add(before), MapFlags::SHARED | MapFlags::FIXED);
+            let _ = mm::munmap(room, before);
+            let _ = mm::munmap(start.byte_add(bytes), slack - before);
+            mm::mmap(start, bytes, protection(is_writable), flags, fd, pages.start)
+                .inspect_err(|_| _ = mm::munmap(start, bytes))?
+        };
+        let mapping = Self { start: start.cast(), range: pages, is_writable };
+        mapping.mark_shared(&mapping.range);
+        Ok(mapping)
+    }
+
+    /// A copy-on-write mapping of whole pages.
+    pub(crate) fn private(fd: BorrowedFd<'_>, pages: Range<u64>) -> io::Result<Self> {
         Self::anywhere(fd, pages, READ_WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE)
     }
 
-    /// Maps the first `bytes` of a shared mapping's file again, which needs no descriptor.
+    /// Maps a shared mapping's file again, from the same start. That needs no descriptor.
     pub(super) fn again(&self, bytes: u64) -> io::Result<Self> {
+        let range = self.range.start..self.range.start + bytes;
         // SAFETY: with an old size of zero nothing is unmapped, and the kernel picks a fresh range.
-        let start =
-            unsafe { mm::mremap(self.start.cast(), 0, bytes as usize, mm::MremapFlags::MAYMOVE)? };
-        Ok(Self { start: start.cast(), bytes })
+        let start = unsafe { mm::mremap(self.start.cast(), 0, len(&range), MremapFlags::MAYMOVE)? };
+        Ok(Self { start: start.cast(), range, is_writable: self.is_writable })
     }
 
     /// A mapping whose only effect is to keep an open file description alive.
     pub(crate) fn anchor(fd: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::anywhere(fd, &(0..page_bytes()), ProtFlags::empty(), MapFlags::SHARED)
+        Self::anywhere(fd, 0..page_bytes(), ProtFlags::empty(), MapFlags::SHARED)
     }
 
     fn anywhere(
         fd: BorrowedFd<'_>,
-        pages: &Range<u64>,
+        pages: Range<u64>,
         protection: ProtFlags,
         flags: MapFlags,
     ) -> io::Result<Self> {
-        let bytes = pages.end - pages.start;
         // SAFETY: the kernel picks a fresh range, so nothing is replaced.
-        let start = unsafe {
-            mm::mmap(ptr::null_mut(), bytes as usize, protection, flags, fd, pages.start)?
-        };
-        Ok(Self { start: start.cast(), bytes })
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len(&pages), protection, flags, fd, pages.start)? };
+        Ok(Self { start: start.cast(), range: pages, is_writable: protection == READ_WRITE })
     }
 
+    /// A private copy of whole pages, which must be backed.
+    pub(crate) fn snapshot(&self, pages: &Range<u64>) -> io::Result<Self> {
+        // SAFETY: the kernel picks a fresh range of the source's length. The source is mapped,
+        // since no failure here leaves a hole. What another thread writes meanwhile may or may not
+        // be copied, as with the rest of a process that forks.
+        let start = unsafe {
+            let copy =
+                mm::mmap_anonymous(ptr::null_mut(), len(pages), READ_WRITE, MapFlags::PRIVATE)?;
+            copy.cast::<u8>().copy_from_nonoverlapping(self.address(pages), len(pages));
+            copy
+        };
+        Ok(Self { start: start.cast(), range: pages.clone(), is_writable: true })
+    }
+
+    #[inline]
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
+    #[inline]
     pub(crate) fn bytes(&self) -> u64 {
-        self.bytes
+        self.range.end - self.range.start
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
+    #[inline]
+    pub(crate) fn covers(&self, range: &Range<u64>) -> bool {
+        self.range.start <= range.start && range.start <= range.end && range.end <= self.range.end
     }
 
     /// The address of `range`. Callers check untrusted ranges first.
     #[inline]
     pub(crate) fn address(&self, range: &Range<u64>) -> *mut u8 {
-        assert!(range.start <= range.end && range.end <= self.bytes, "range outside its mapping");
-        self.start.wrapping_add(range.start as usize)
+        assert!(self.covers(range), "range outside its mapping");
+        self.start.wrapping_add(to_usize(range.start - self.range.start))
+    }
+
+    #[inline]
+    pub(crate) fn slice(&self, range: &Range<u64>) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.address(range), len(range))
     }
 
     fn span(&self, range: &Range<u64>) -> (*mut c_void, usize) {
-        (self.address(range).cast(), (range.end - range.start) as usize)
+        (self.address(range).cast(), len(range))
     }
 
-    /// Switches whole pages of a writable whole-file mapping between shared and copy-on-write.
+    /// Makes whole pages copy-on-write. `fd` is the mapped file.
+    pub(crate) fn make_private(&self, fd: BorrowedFd<'_>, pages: &Range<u64>) -> io::Result<()> {
+        self.replace(pages, Self::private(fd, pages.clone())?)
+    }
+
+    /// The reverse, which discards private writes.
+    pub(crate) fn make_shared(&self, fd: BorrowedFd<'_>, pages: &Range<u64>) -> io::Result<()> {
+        let shared = Self::anywhere(fd, pages.clone(), READ_WRITE, MapFlags::SHARED)?;
+        // Matching its neighbours' flags lets the kernel merge the range back into them.
+        shared.mark_shared(pages);
+        self.replace(pages, shared)
+    }
+
+    /// Moves `other` into the place of the same pages here.
     ///
-    /// # Safety
-    /// `fd` is the mapped file. Going back to shared discards private writes, so nothing may
-    /// refer to the pages then.
-    pub(crate) unsafe fn remap(
-        &self,
-        fd: BorrowedFd<'_>,
-        pages: &Range<u64>,
-        private: bool,
-    ) -> io::Result<()> {
+    /// Mapping over them could fail after they had been unmapped, as under strict overcommit. A
+    /// mapping that exists has been accounted for, and the kernel checks the rest beforehand.
+    pub(crate) fn replace(&self, pages: &Range<u64>, other: Self) -> io::Result<()> {
+        assert!(other.range == *pages && other.is_writable == self.is_writable, "not a twin");
         let (start, bytes) = self.span(pages);
-        let sharing =
-            if private { MapFlags::PRIVATE | MapFlags::NORESERVE } else { MapFlags::SHARED };
-        // SAFETY: the range is ours, and shows the same file pages afterwards.
-        unsafe { mm::mmap(start, bytes, READ_WRITE, sharing | MapFlags::FIXED, fd, pages.start)? };
-        if !private {
-            // Matching its neighbours' flags lets the kernel merge the range back into them.
-            self.mark_shared(pages);
-        }
+        // SAFETY: both ranges are ours and of one length, and ours stays mapped as it was.
+        unsafe { mm::mremap_fixed(other.start.cast(), bytes, bytes, MremapFlags::MAYMOVE, start)? };
+        std::mem::forget(other);
         Ok(())
     }
 
@@ -139,19 +186,9 @@ impl Mapping {
         }
     }
 
-    /// Puts private zeros in place of whole pages, which needs no descriptor.
-    ///
-    /// # Safety
-    /// Nothing may read the pages until the caller has filled them.
-    pub(crate) unsafe fn remap_blank(&self, pages: &Range<u64>) -> io::Result<()> {
-        let ((start, bytes), flags) = (self.span(pages), MapFlags::PRIVATE | MapFlags::FIXED);
-        // SAFETY: the range is ours, and the caller answers for its contents.
-        Ok(unsafe { mm::mmap_anonymous(start, bytes, READ_WRITE, flags) }.map(drop)?)
-    }
-
     pub(crate) fn set_inherited(&self, inherited: bool) -> io::Result<()> {
         let advice = if inherited { Advice::LinuxDoFork } else { Advice::LinuxDontFork };
-        Ok(self.advise(&(0..self.bytes), advice)?)
+        Ok(self.advise(&self.range, advice)?)
     }
 
     /// Allocates `pages`, charged to this process: as huge pages where the kernel allows.
@@ -179,7 +216,7 @@ impl Mapping {
 
     /// Backs just these pages, where `fallocate` would round up to huge ones.
     fn touch(&self, pages: &Range<u64>) {
-        for start in pages.clone().step_by(page_bytes() as usize) {
+        for start in pages.clone().step_by(to_usize(page_bytes())) {
             // SAFETY: the byte is mapped and readable, and nobody writes a page before it is backed.
             unsafe { self.address(&(start..start + 1)).read_volatile() };
         }
@@ -188,7 +225,7 @@ impl Mapping {
     /// Collapsing works even with `shmem_enabled=never`. It needs one page in each 2 MiB, and
     /// is slow if there are more, because it copies them.
     fn collapse(&self, huge: &Range<u64>) {
-        for start in huge.clone().step_by(HUGE_PAGE_BYTES as usize) {
+        for start in huge.clone().step_by(to_usize(HUGE_PAGE_BYTES)) {
             self.hint(&(start..start + page_bytes()), Advice::LinuxPopulateWrite);
         }
         let (start, bytes) = self.span(huge);
@@ -221,6 +258,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and whoever took a pointer into it keeps `self` alive.
-        let _ = unsafe { mm::munmap(self.start.cast(), self.bytes as usize) };
+        let _ = unsafe { mm::munmap(self.start.cast(), len(&self.range)) };
     }
 }

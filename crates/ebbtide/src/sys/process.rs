@@ -18,6 +18,9 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
+    /// Nobody can see it, so it keeps nothing alive.
+    pub(crate) const NOBODY: Self = Self { pid: 0, start_ticks: 0, realm: 0 };
+
     pub fn of(pid: u32) -> Self {
         Self { pid, start_ticks: start_ticks(pid).unwrap_or(0), realm: own_realm() }
     }

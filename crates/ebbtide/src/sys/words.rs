@@ -3,10 +3,13 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use super::mapping::{Mapping, page_bytes};
+use super::mapping::Mapping;
+use super::pages::page_bytes;
+use crate::units::to_usize;
 
 /// The file from its start, which must be sealed against shrinking.
 #[derive(Debug)]
@@ -26,7 +29,29 @@ impl SharedWords {
         let start = self.0.address(&(0..0)).cast();
         // SAFETY: the mapping is aligned, writable and lives as long as `self`; the file cannot
         // shrink; and any bits are a valid atomic.
-        unsafe { std::slice::from_raw_parts(start, (self.0.bytes() / 8) as usize) }
+        unsafe { std::slice::from_raw_parts(start, to_usize(self.0.bytes() / 8)) }
+    }
+}
+
+/// Some words in a mapping of other things, which the caller keeps backed and unmoved.
+#[derive(Clone, Debug)]
+pub(crate) struct WordArray<const N: usize> {
+    mapping: Arc<Mapping>,
+    start: u64,
+}
+
+impl<const N: usize> WordArray<N> {
+    /// `None` unless they are aligned, writable and all in the mapping.
+    pub(crate) fn new(mapping: Arc<Mapping>, start: u64) -> Option<Self> {
+        let fits = mapping.covers(&(start..start.checked_add(8 * N as u64)?));
+        (fits && mapping.is_writable() && start.is_multiple_of(8))
+            .then_some(Self { mapping, start })
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> &[AtomicU64; N] {
+        // SAFETY: `new` has checked the place, and any bits are a valid atomic.
+        unsafe { &*self.mapping.address(&(self.start..self.start)).cast() }
     }
 }
 

@@ -120,6 +120,7 @@ impl<'a> Slot<'a> {
         let views = every_member << Hold::View as u32;
         Guard::SpillSparesViews.is_on()
             && self.banks_in_use().any(|bank| self.bank_word(bank).get() & views != 0)
+            || self.has_viewing_ticket()
     }
 
     pub(crate) fn holders(self) -> impl Iterator<Item = MemberId> {

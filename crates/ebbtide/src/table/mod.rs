@@ -25,6 +25,7 @@ pub(crate) use member_id::MemberId;
 pub(crate) use queue::{Damaged, QUEUE_WORDS, SharedQueue};
 pub use slot::ObjectId;
 pub(crate) use slot::{MAX_GENERATION, Phase, Slot, State};
+pub use tickets::Stay;
 pub(crate) use word::{Shared, Word};
 
 use crate::sys::GrowingWords;
@@ -34,7 +35,7 @@ const RECORD_WORDS: usize = 8;
 pub(crate) const GROUP_SLOTS: u32 = if cfg!(loom) { 4 } else { 64 };
 pub(crate) const MAX_SLOTS: u32 = 1 << 22;
 /// Slots whose records and planes lie together, so that a member can map just those in use.
-const SEGMENT_SLOTS: u32 = 8192;
+pub(crate) const SEGMENT_SLOTS: u32 = 8192;
 const WORDS_PER_SLOT: usize = RECORD_WORDS + BANKS;
 /// Members whose holds on a slot share a word.
 const BANK_MEMBERS: usize = if cfg!(loom) { 2 } else { 16 };

@@ -18,8 +18,8 @@ from typing import Any
 
 import ray
 
-from ebbtide._connect import connect
 from ebbtide._errors import ObjectGone, StoreGone
+from ebbtide._store.connect import connect
 from ebbtide.ray._objects.calls import awaited
 from ebbtide.ray._objects.home import Home, Place, agent_at
 from ebbtide.ray._objects.server import Plan

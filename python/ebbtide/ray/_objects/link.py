@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import ray
 
-from ebbtide._connect import connect
 from ebbtide._errors import InvalidInput, StoreGone
 from ebbtide._native import Store
+from ebbtide._store.connect import connect
 from ebbtide.ray._objects import registry
 from ebbtide.ray._objects.calls import SILENCE_SECONDS, Silent, result
 from ebbtide.ray._objects.home import Home, Place, agent_at

@@ -1,12 +1,10 @@
 """A value as one run of bytes, which can be copied between nodes without being understood.
 
-The run is an index's length, the index, and then the parts, each aligned. It pickles all that Ray
-can, and takes out arrays and tensors as a store does.
+It pickles all that Ray can, and takes out arrays and tensors as a store does.
 """
 
-import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,15 +13,15 @@ import ray
 from numpy.typing import NDArray
 from ray.cloudpickle import CloudPickler
 
-from ebbtide import _leaves, _values
+from ebbtide import _native
+from ebbtide._codec import table
+from ebbtide._codec.packer import Packer
 from ebbtide._errors import InvalidInput
 from ebbtide._native import Draft
 
 Bytes = NDArray[np.uint8]
 
 _ALIGNMENT = 64
-_LENGTH_BYTES = 8
-_PADDING = np.zeros(_ALIGNMENT, np.uint8)
 
 _loading: ContextVar[list[Any]] = ContextVar("handles")
 
@@ -34,26 +32,25 @@ class Handle:
     __slots__ = ()
 
 
-class _Pickler(_values._Pickler, CloudPickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
-        super().__init__(file, buffers)
+class _ForRay(Packer):
+    def __init__(self) -> None:
+        super().__init__()
         self.handles: list[Any] = []
+
+
+class _Pickler(CloudPickler):  # type: ignore[misc]
+    packer: _ForRay
 
     def reducer_override(self, obj: Any) -> Any:
         # Ray would pin these for ever if they were pickled out of its sight.
         if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle | Handle):
-            self.handles.append(obj)
-            return _handle, (len(self.handles) - 1,)
-        reduced = _values._Pickler.reducer_override(self, obj)
-        return CloudPickler.reducer_override(self, obj) if reduced is NotImplemented else reduced
+            self.packer.handles.append(obj)
+            return _handle, (len(self.packer.handles) - 1,)
+        return CloudPickler.reducer_override(self, obj)
 
 
 def _handle(number: int) -> Any:
     return _loading.get()[number]
-
-
-def _aligned(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT
 
 
 def aligned_bytes(nbytes: int) -> Bytes:
@@ -66,59 +63,34 @@ class Packed:
     """A pickled value whose large parts have not been copied yet."""
 
     def __init__(self, value: object) -> None:
-        file = io.BytesIO()
-        buffers: list[pickle.PickleBuffer] = []
-        pickler = _Pickler(file, buffers)
-        pickler.dump(value)
-        if pickler.refs:
+        packer = _ForRay()
+        self._parts = table.split(value, packer, table.with_table(_Pickler))
+        if packer.refs:
             raise InvalidInput("an ebbtide.Ref is for one machine. Use ebbtide.ray.put for it too.")
-        manifest, blobs = pickler.leaves.finish(), pickler.leaves.blobs
         # Ray's own refs inside the value. They must travel beside the bytes.
-        self.handles = pickler.handles
-        self._parts = [
-            part if isinstance(part, np.ndarray) else np.frombuffer(part, np.uint8)
-            for part in (*blobs, *(buffer.raw() for buffer in buffers), file.getbuffer())
-        ]
-        self._index = pickle.dumps((manifest, len(blobs), [part.nbytes for part in self._parts]))
-        self.nbytes = _aligned(_LENGTH_BYTES + len(self._index))
-        self.nbytes += sum(_aligned(part.nbytes) for part in self._parts)
+        self.handles = packer.handles
+        self.nbytes = _native.measure_parts(self._parts)
 
     def write(self, draft: Draft) -> None:
-        start = 0
-        for piece in self._pieces():
-            draft._write(start, piece)
-            start += piece.nbytes
+        draft._write_parts(self._parts)
 
     def __bytes__(self) -> bytes:
-        return b"".join(piece.tobytes("A") for piece in self._pieces())
-
-    def _pieces(self) -> Iterator[NDArray[Any]]:
-        head = len(self._index).to_bytes(_LENGTH_BYTES, "little") + self._index
-        for part in (np.frombuffer(head, np.uint8), *self._parts):
-            yield part
-            yield _PADDING[: -part.nbytes % _ALIGNMENT]
+        return _native.join_parts(self._parts)
 
 
 def unpack(read: Callable[[bool], Bytes], handles: list[Any], writable: bool) -> Any:
     """`read(writable)` gives the bytes: read-only, or this caller's own."""
     views = {writable: read(writable)}
-    data = views[writable]
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].data, "little")
-    manifest, blob_count, sizes = pickle.loads(data[_LENGTH_BYTES:end].data)
-    spans = []
-    for size in sizes:
-        start = _aligned(end)
-        spans.append(slice(start, end := start + size))
 
-    def part(number: int, must_be_writable: bool) -> Any:
+    def part(start: int, end: int, must_be_writable: bool) -> Any:
         kind = writable or must_be_writable
         if kind not in views:
             views[kind] = read(kind)
-        return views[kind][spans[number]].data
+        return views[kind][start:end].data
 
-    *buffers, stream = (part(number, False) for number in range(blob_count, len(sizes)))
+    stream, *buffers = (part(*entry) for entry in _native.index_parts(views[writable]))
     token = _loading.set(handles)
     try:
-        return _leaves.load(stream, manifest, part, buffers)
+        return pickle.loads(stream, buffers=buffers)
     finally:
         _loading.reset(token)

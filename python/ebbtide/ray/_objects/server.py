@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ebbtide import _memfd
-from ebbtide._connect import _size_text
 from ebbtide._errors import InvalidInput, StoreGone
+from ebbtide._process import memfd
+from ebbtide._store.connect import size_text
 
 Size = int | str
 DEFAULT_TENANT = "default"
@@ -58,7 +58,7 @@ class Plan:
         )
 
     def _start(self, prefix: str, *options: str) -> "subprocess.Popen[str]":
-        with open(_memfd.create("plan"), "w", encoding="utf-8") as file:
+        with open(memfd.create("plan"), "w", encoding="utf-8") as file:
             file.write(self._toml(prefix))
             file.flush()
             serve = ["serve", "--config", f"/proc/self/fd/{file.fileno()}", *options]
@@ -74,7 +74,7 @@ class Plan:
             )
 
     def _toml(self, prefix: str) -> str:
-        lines = [f"limit = {_quoted(_size_text(self.limit))}"]
+        lines = [f"limit = {_quoted(size_text(self.limit))}"]
         if self.retain is not None:
             lines.append(f"retain = {_quoted(self.retain)}")
         for name, socket in self.sockets(prefix).items():
@@ -86,7 +86,7 @@ class Plan:
                     "Write, for one, 'vision': {'reserve': '1GiB', 'limit': '4GiB'}."
                 )
             lines += [f"[tenants.{_quoted(name)}]", f"socket = {_quoted(socket)}"]
-            lines += [f"{key} = {_quoted(_size_text(size))}" for key, size in quota.items()]
+            lines += [f"{key} = {_quoted(size_text(size))}" for key, size in quota.items()]
         return "\n".join(lines) + "\n"
 
 

@@ -11,12 +11,11 @@ mod watcher;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::time::Duration;
 
 use clap::Args;
 use ebbtide::internal::{
-    Address, Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE, Session,
-    excerpt, report_attachment,
+    Address, DEFAULT_TIMEOUT, Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE,
+    excerpt, open_session, report_attachment,
 };
 use summary::{SUMMARY_VARIABLE, Summary};
 
@@ -74,7 +73,7 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
         }
         Some(address) => expect_no_refusal(&address, &job).map(|()| None)?,
         None => {
-            job.connect(launcher, Deadline::after(Duration::ZERO)).map(|_| Some(job.clone()))?
+            job.connect(launcher, Deadline::after(DEFAULT_TIMEOUT)).map(|_| Some(job.clone()))?
         }
     };
     cautions::print(&options.settings.cautions());
@@ -116,7 +115,7 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
 /// A store that is absent or slow leaves the program to fall back. One that refuses this user
 /// has limits that a fallback would escape.
 fn expect_no_refusal(address: &Address, job: &Job) -> Result<(), Failure> {
-    match promptly(|deadline| Session::open(address, job.clone(), deadline)) {
+    match promptly(|deadline| open_session(address, job.clone(), deadline)) {
         Err(refusal @ ebbtide::Error::AccessDenied(_)) => Err(Failure::Refused(refusal)),
         _ => Ok(()),
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbtide::Size;
-use ebbtide::internal::{Deadline, Job, Session};
+use ebbtide::internal::{Deadline, Job, Reports, Session, open_session};
 
 use crate::output::say;
 use crate::wording::shown;
@@ -35,7 +35,7 @@ impl Summary {
 
     pub(crate) fn keeping_store_open(self) -> Self {
         let join =
-            |job: Job| Session::open(&job.address(), job, Deadline::after(Duration::ZERO)).ok();
+            |job: Job| open_session(&job.address(), job, Deadline::after(Duration::ZERO)).ok();
         Self { store: self.job.clone().and_then(join), ..self }
     }
 
@@ -70,7 +70,9 @@ impl Summary {
     pub(crate) fn print(&self) {
         say(format_args!("carried {}, {}", batches_text(self.batches), Size(self.bytes)));
         let deadline = Deadline::after(Duration::ZERO);
-        if let Some(stats) = self.store.as_ref().and_then(|store| store.stats(deadline).ok()) {
+        if let Some(stats) =
+            self.store.as_ref().and_then(|store| Reports(store).stats(deadline).ok())
+        {
             let cold_share = stats.cold_granted_bytes as f64 / self.bytes.max(1) as f64;
             let warm_percent = (100.0 * (1.0 - cold_share)).max(0.0).floor();
             let peak = Size(stats.peak_bytes);

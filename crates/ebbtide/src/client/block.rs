@@ -1,0 +1,66 @@
+//! A held block's bytes, as this process has them mapped.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::session::{Held, Side};
+use crate::Result;
+use crate::format::Layout;
+use crate::sys::Mapping;
+
+/// An object or a draft, header and all, under a view hold. The hold keeps its pages backed, and
+/// keeps them from being recycled, spilled or punched.
+#[derive(Clone, Debug)]
+pub(super) struct Block {
+    pub mapping: Arc<Mapping>,
+    /// In the arena, and within `mapping`.
+    pub extent: Range<u64>,
+    pub held: Held,
+}
+
+impl Block {
+    /// `held` is a view of something that is in memory.
+    #[inline]
+    pub(super) fn new(mut held: Held, side: Side) -> Result<Self> {
+        let extent = held.extent()?;
+        Ok(Self { mapping: held.map(side, &extent)?, extent, held })
+    }
+
+    /// Valid for as long as `self` lives.
+    #[inline]
+    pub(super) fn as_ptr(&self) -> *mut [u8] {
+        self.mapping.slice(&self.extent)
+    }
+
+    #[inline]
+    fn part(&self, range: Range<usize>) -> *mut [u8] {
+        assert!(range.start <= range.end && range.end <= self.as_ptr().len(), "outside the block");
+        let start = self.as_ptr().cast::<u8>().wrapping_add(range.start);
+        std::ptr::slice_from_raw_parts_mut(start, range.len())
+    }
+
+    /// Of a sealed object.
+    #[inline]
+    pub(super) fn layout(&self) -> Result<Layout<'_>> {
+        Layout::read_in_steps(self.as_ptr().len(), |bytes| self.unchanging(0..bytes))
+    }
+
+    /// For bytes that nobody writes while this is borrowed: a sealed object's header, the data of
+    /// one that is not given out for writing in place, or the caller's own draft.
+    #[inline]
+    pub(super) fn unchanging(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the range is mapped and backed. A header is complete before anyone learns the
+        // id. Data is written in place only through `Writable::owned`, by a message's one receiver,
+        // and through the pointer of a draft; neither of those also reads it through this.
+        unsafe { &*self.part(range) }
+    }
+
+    /// For a block that is mapped writable, and whose id nobody else knows.
+    #[inline]
+    pub(super) fn unpublished_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the range is mapped and backed, no other process reads a block that it cannot
+        // name, and `self` is borrowed mutably.
+        unsafe { &mut *self.part(range) }
+    }
+}

@@ -1,0 +1,1 @@
+"""This process: its job, its forks, its role, and what it tells the user."""

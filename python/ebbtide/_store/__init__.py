@@ -1,0 +1,1 @@
+"""What a user calls: connecting, the queue and the shared list."""

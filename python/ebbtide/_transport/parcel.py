@@ -1,0 +1,100 @@
+"""A value on its way through a queue."""
+
+from __future__ import annotations
+
+import copyreg
+import multiprocessing
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+from ebbtide import _native
+from ebbtide._codec import table, views
+from ebbtide._codec.packer import Packer, Reducer, same
+from ebbtide._native import Ref
+from ebbtide._process import notices, roles
+from ebbtide._transport.lane import Lane
+from ebbtide._transport.picklers import ForkingPickler
+
+# Below this, bytes are quicker through the pipe.
+_SMALL_BYTES = 4096
+# The table knows what these reducers do, and stands in for them.
+_KNOWN_REDUCERS = ("torch.multiprocessing.reductions", "ebbtide.")
+# Unpickling these takes any kind of buffer. Other classes get bytes, as they would from a pipe.
+_EXPORTERS = ("numpy", "pyarrow")
+
+_FORKING_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers
+
+
+class Message(Packer):
+    """For one receiver, in place of multiprocessing's pickler."""
+
+    imitates_torch_queues = sends_in_place = True
+    # The pickler's own.
+    reducers: Mapping[type, Any] = _FORKING_REDUCERS
+
+    def reduce(self, value: Any, reducer: Reducer) -> Any:
+        own = self.reducers.get(kind := type(value)) or copyreg.dispatch_table.get(kind)
+        # A program's own reducer stays in charge.
+        if own is None or str(getattr(own, "__module__", "")).startswith(_KNOWN_REDUCERS):
+            return reducer(value, self)
+        return NotImplemented
+
+    def reduce_ref(self, ref: Ref) -> Any:
+        return same, (self.part(ref),)
+
+    def takes_buffer(self, buffer: memoryview) -> bool:
+        package = type(buffer.obj).__module__.partition(".")[0]
+        return buffer.nbytes >= _SMALL_BYTES and package in _EXPORTERS
+
+    def make_pickler(self, *args: Any, **kwargs: Any) -> Any:
+        pickler = table.Pickler(*args, **kwargs)
+        pickler.dispatch_table = copyreg.dispatch_table | _FORKING_REDUCERS
+        return pickler
+
+    def split(self, value: object) -> list[Any]:
+        return table.split(value, self, self.make_pickler)
+
+
+class Parcel(Message):
+    """For a lane, and the pipe behind it."""
+
+    # torch's own copy to shared memory is not guarded either.
+    guards_storages = False
+    # Pickled code for the receiver's `loads`, if that is not pickle's.
+    loads = b""
+
+    def __init__(self, lane: Lane, protocol: int | None = None) -> None:
+        super().__init__()
+        self.lane = lane
+        self.takes_tensors = lane.carries_tensors
+        self.min_array_bytes = 0 if lane.keeps_pipe_empty else _SMALL_BYTES
+        self.imitated_protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
+
+    def pack(self, value: object) -> bytes:
+        parts = self.split(value)
+        if len(parts) == 1 and type(parts[0]) is bytes:
+            return parts[0]
+        lane = self.lane
+        message, nbytes, fallback = _native.send(
+            lane.scope(), lane.absence, parts, lane.keeps_pipe_empty, self.loads
+        )
+        notices.count_batch(nbytes, fallback)
+        if multiprocessing.parent_process() is not None:
+            _native.note_batch(nbytes, roles.is_worker())
+        return message
+
+
+def is_built_in(value: object) -> bool:
+    """Whether a plain pickle will do, as for a pool's commonest messages."""
+    return _native.is_built_in(value, _FORKING_REDUCERS)
+
+
+def dumps(lane: Lane, value: object, protocol: int | None = None) -> bytes:
+    if _native.is_built_in(value, _FORKING_REDUCERS):
+        return pickle.dumps(value, protocol)
+    return Parcel(lane, protocol).pack(value)
+
+
+# On any other channel of multiprocessing, a ref travels under a ticket of the job's.
+ForkingPickler.register(Ref, views.ticketed_ref)

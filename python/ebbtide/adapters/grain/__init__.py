@@ -1,0 +1,1 @@
+"""Grain: its batches, the pickle that starts its workers, and their threads."""

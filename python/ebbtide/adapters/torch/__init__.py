@@ -1,0 +1,1 @@
+"""torch: its loaders, their collation and pinning, and its shared memory."""
