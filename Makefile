@@ -78,6 +78,10 @@ test-ray: JOBS = 0
 soak: install .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
+.PHONY: soak-outages
+soak-outages: install .venv/dev
+	PYTHONPATH=tests scripts/boxed --shm 64m $(BIN)/python -m soak.outages $(ARGS)
+
 soak-guards: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m soak.teeth $(ONLY)
 
