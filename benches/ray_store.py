@@ -12,7 +12,7 @@ from harness import MIB, heading, row, size_text, time_text
 
 WORKLOADS = Path(__file__).with_name("workloads")
 UNDER_RAY = [str(Path(sys.executable).with_name("ebbtide")), "run", "--ray", "--"]
-ROUNDS = 3
+ROUNDS = 4
 
 Figures = dict[str, float]
 
@@ -28,10 +28,14 @@ def compare(program: str, *arguments: str, rounds: int = ROUNDS) -> tuple[Figure
         figures: Figures = json.loads(result.stdout.splitlines()[-1])
         return figures
 
-    def medians(runs: tuple[Figures, ...]) -> Figures:
+    def medians(runs: list[Figures]) -> Figures:
         return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
-    ours, stock = zip(*[(run(UNDER_RAY), run([])) for _ in range(rounds)], strict=True)
+    ours, stock = [], []
+    for number in range(rounds):
+        # Memory that was freed a moment ago is quicker to get, so neither is always second.
+        for is_ours in (True, False) if number % 2 else (False, True):
+            (ours if is_ours else stock).append(run(UNDER_RAY if is_ours else []))
     return medians(ours), medians(stock)
 
 

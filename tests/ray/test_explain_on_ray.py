@@ -49,4 +49,5 @@ def test_the_gigabyte_that_ray_keeps():
     used = report["used_according_to"]
     assert used["older_ray_dashboard"] - used["ray_dashboard"] >= 0.98 * 256 * MIB
     assert re.search(r"^  ray +1 GiB +1 GiB  /dev/shm/plasma", text, re.MULTILINE)
+    assert "`ebbtide run --ray`" in text
     assert re.search(r"^  active .* older Rays", text, re.MULTILINE)

@@ -1,16 +1,23 @@
 """`ebbtide run --ray`: a stock Ray that returns its store's idle memory."""
 
+import contextlib
 import json
+import os
+import re
+import shlex
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
 import ray
+import yaml
 
-from planting import in_a_box
+from planting import explain, in_a_box, only
 from support import EBBTIDE, MIB, PATIENCE, ROOT, boxed, eventually, need, run, started
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -93,24 +100,75 @@ def test_only_a_raylet_under_the_flag_is_touched():
     )
 
 
-@pytest.mark.parametrize("block", [[], ["--block"]], ids=["detached", "blocking"])
-@in_a_box
-def test_a_node_from_ray_start_returns_its_memory_and_says_so(block):
-    def held_bytes():
-        return shutil.disk_usage("/dev/shm").used
+def kuberay_command(start):
+    """What the containers of the example cluster run."""
+    cluster = yaml.safe_load((ROOT / "packaging/kubernetes/raycluster.yaml").read_text())
+    [container] = cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"]
+    # Not in a login shell, which would reset the PATH.
+    return ["bash", "-c", *container["args"]], {
+        "KUBERAY_GEN_RAY_START_CMD": shlex.join([*start, "--block"]),
+        "PATH": f"{Path(EBBTIDE).parent}:{os.environ['PATH']}",
+    }
 
+
+def assert_shows_16_mib_live_and_the_rest_returned():
+    def store():
+        return only(explain()["segments"], kind="ray")
+
+    def has_caught_up():
+        figures = store()
+        return figures["live_bytes"] < 17 * MIB and figures["returned_bytes"] > 111.9 * MIB
+
+    assert eventually(has_caught_up, PATIENCE)
+    shown = store()
+    assert 16 * MIB <= shown["live_bytes"] < 17 * MIB and shown["free_with"] is None
+    assert shown["live_bytes"] + shown["warm_bytes"] == shutil.disk_usage("/dev/shm").used
+    assert 128 * MIB <= shown["bytes"] + shown["returned_bytes"] < 129 * MIB
+    text = run([EBBTIDE, "explain"]).stdout
+    assert re.search(
+        r"^  ray +16 MiB .*live, in raylet.*\n  ray .*112 MiB more is returned", text, re.M
+    )
+    assert re.search(r"RAYLET.*\n\d+ +16 MiB .* 16 MiB +112 MiB", run([EBBTIDE, "top"]).stdout)
+
+    def metrics():
+        with contextlib.suppress(OSError), urlopen("http://127.0.0.1:9100/metrics") as answer:
+            return answer.read().decode()
+
+    with started([EBBTIDE, "top", "--http", "9100"]):
+        samples = re.findall(
+            r'ray_store_bytes.*state="(\w+)"} (\d+)', eventually(metrics, PATIENCE)
+        )
+    assert samples == [(s, str(shown[f"{s}_bytes"])) for s in ("live", "warm", "returned")]
+
+
+@pytest.mark.parametrize("way", ["detached", "as KubeRay does"])
+@in_a_box
+def test_a_node_from_ray_start_returns_its_memory_and_says_so(environment, way):
     def has_raylet():
         return any(process.name() == "raylet" for process in psutil.process_iter())
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-        environment = {"RAY_TMPDIR": directory}
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--num-cpus=0"]
-        start += ["--include-dashboard=false", f"--object-store-memory={256 * MIB}", *block]
-        with started([EBBTIDE, "run", "--ray", "--", *start], env=environment) as head:
-            assert eventually(has_raylet, PATIENCE) if block else head.wait(2 * PATIENCE) == 0
-            command = [sys.executable, PROGRAMS / "burst.py", "127.0.0.1:6379"]
-            with started(command, env=environment) as driver:
-                assert driver.stdout.readline() == "ready\n"
-                assert eventually(lambda: held_bytes() < 17 * MIB, PATIENCE)
-                driver.communicate(timeout=PATIENCE)
-                assert driver.returncode == 0
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--num-cpus=0"]
+    start += ["--include-dashboard=false", f"--object-store-memory={256 * MIB}"]
+    command, variables = [EBBTIDE, "run", "--ray", "--", *start], {}
+    if way != "detached":
+        command, variables = kuberay_command(start)
+    with started(command, env=environment | variables) as head:
+        assert way != "detached" or head.wait(2 * PATIENCE) == 0
+        assert eventually(has_raylet, PATIENCE)
+        burst = [sys.executable, PROGRAMS / "burst.py", "127.0.0.1:6379"]
+        with started(burst, env=environment) as driver:
+            assert driver.stdout.readline() == "ready\n"
+            assert eventually(lambda: shutil.disk_usage("/dev/shm").used < 17 * MIB, PATIENCE)
+            assert_shows_16_mib_live_and_the_rest_returned()
+            driver.communicate(timeout=PATIENCE)
+            assert driver.returncode == 0
+
+
+def test_the_summary_names_the_flag_for_a_stock_ray(environment):
+    burst = [sys.executable, PROGRAMS / "burst.py", "local"]
+    with started([*boxed(), EBBTIDE, "run", "--summary", "--", *burst], env=environment) as job:
+        assert job.stdout.readline() == "ready\n"
+        # The store is looked at once a second, and nothing shows when.
+        time.sleep(4)
+        said = job.communicate(timeout=2 * PATIENCE)[1]
+    assert re.search(r"Ray's object store grew to 128 MiB.*`ebbtide run --ray`", said)

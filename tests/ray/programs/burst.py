@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import ray
 
-ray.init(sys.argv[1], object_store_memory=256 << 20 if sys.argv[1] == "local" else None)
+local = {"object_store_memory": 256 << 20, "num_cpus": 0, "include_dashboard": False}
+ray.init(sys.argv[1], **local if sys.argv[1] == "local" else {})
 kept = [ray.get(ray.put(np.full(8 << 20, number, "u1"))) for number in range(16)][::8]
 print("ready", flush=True)
 sys.stdin.read()

@@ -2,6 +2,7 @@
 
 pub(crate) mod advice;
 pub(crate) mod monitor;
+pub(crate) mod ray;
 mod stores;
 pub(crate) mod tools;
 

@@ -8,6 +8,7 @@ use ebbtide_census::{Account, Category, Item};
 use serde_json::{Map, Value, json};
 
 use super::text::blind_spots;
+use crate::survey::ray::RayStore;
 use crate::survey::tools::readings;
 use crate::survey::{Survey, advice};
 use crate::wording::unicode;
@@ -72,6 +73,12 @@ fn segment(survey: &Survey, index: usize, bytes: u64) -> Value {
         entry["live_bytes"] = sum(|stats| stats.live_bytes).into();
         entry["warm_bytes"] = sum(|stats| stats.warm_bytes).into();
         entry["spilled_bytes"] = sum(|stats| stats.spilled_bytes).into();
+    }
+    if let Some(store) = RayStore::of(segment) {
+        let live_bytes = store.live_bytes.min(bytes);
+        entry["live_bytes"] = live_bytes.into();
+        entry["warm_bytes"] = (bytes - live_bytes).into();
+        entry["returned_bytes"] = store.returned_bytes.into();
     }
     entry
 }

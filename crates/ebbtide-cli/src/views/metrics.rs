@@ -6,6 +6,7 @@ use ebbtide::Stats;
 use ebbtide_census::Category;
 
 use crate::survey::Survey;
+use crate::survey::ray::RayStore;
 use crate::wording::unicode;
 
 type Figure = fn(&Stats) -> u64;
@@ -52,6 +53,12 @@ pub(super) fn exposition(survey: &Survey, census_age: Duration) -> String {
         )
     });
     text += &family("store_up", "Whether it answers. If not, it has no other figures.", answers);
+    let samples = RayStore::all(&survey.census).into_iter().flat_map(|store| {
+        let pid = store.raylet_pid.to_string();
+        [("live", store.live_bytes), ("warm", store.warm_bytes), ("returned", store.returned_bytes)]
+            .map(|(state, bytes)| (labels([("raylet", &pid), ("state", state)]), bytes))
+    });
+    text += &family("ray_store_bytes", "A Ray node's store. Live and warm are in memory.", samples);
     let age = std::iter::once((labels([("of", "memory_bytes")]), census_age.as_secs()));
     text += &family("age_seconds", "How old the scan behind a metric is.", age);
     let cgroup = survey.census.cgroup.as_ref().map(|cgroup| ("cgroup", &cgroup.account));

@@ -5,6 +5,7 @@
 
 mod filling;
 mod shm;
+mod stock_ray;
 mod summary;
 mod watcher;
 
@@ -17,6 +18,7 @@ use ebbtide::internal::{
     Address, DEFAULT_TIMEOUT, Deadline, JOB_VARIABLE, Job, Launcher, RUN_VARIABLE, SOCKET_VARIABLE,
     excerpt, open_session, report_attachment,
 };
+use stock_ray::RAY_VARIABLE;
 use summary::{SUMMARY_VARIABLE, Summary};
 
 use super::cautions;
@@ -26,7 +28,6 @@ use crate::preload;
 use crate::survey::promptly;
 use crate::views::web::{self, Endpoint};
 
-const RAY_VARIABLE: &str = "EBBTIDE_RAY";
 const PIN_VARIABLE: &str = "EBBTIDE_PIN";
 const PIN_LIMIT_VARIABLE: &str = "EBBTIDE_PIN_LIMIT";
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ebbtide::Size;
 use ebbtide::internal::{Deadline, Job, Reports, Session, open_session};
 
+use super::stock_ray::StockRay;
 use crate::output::say;
 use crate::wording::shown;
 
@@ -18,6 +19,7 @@ pub(crate) struct Summary {
     /// `None` on a shared store, whose figures are not the job's alone.
     job: Option<Job>,
     store: Option<Arc<Session>>,
+    stock_ray: Option<StockRay>,
     batches: u64,
     bytes: u64,
     fallbacks: Vec<Fallback>,
@@ -37,6 +39,10 @@ impl Summary {
         let join =
             |job: Job| open_session(&job.address(), job, Deadline::after(Duration::ZERO)).ok();
         Self { store: self.job.clone().and_then(join), ..self }
+    }
+
+    pub(crate) fn watching_ray(self, run: &str) -> Self {
+        Self { stock_ray: Some(StockRay::watch(run)), ..self }
     }
 
     /// Takes `carried BYTES` and `fallback BATCHES REASON`, and ignores all else.
@@ -77,6 +83,9 @@ impl Summary {
             let warm_percent = (100.0 * (1.0 - cold_share)).max(0.0).floor();
             let peak = Size(stats.peak_bytes);
             say(format_args!("peak memory {peak}; {warm_percent}% served warm"));
+        }
+        if let Some(advice) = self.stock_ray.as_ref().and_then(StockRay::advice) {
+            say(format_args!("{advice}"));
         }
         for Fallback { reason, batches } in &self.fallbacks {
             let reason = shown(reason);

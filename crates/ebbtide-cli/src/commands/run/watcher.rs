@@ -53,7 +53,7 @@ pub(crate) fn watch(name: &str, summary: Option<Summary>, has_shm: bool) -> io::
         let exit = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok();
         let watcher = Watcher { reports: &reports, program, exit, filling };
         // Now, because the store ends with the program.
-        let summary = summary.map(Summary::keeping_store_open);
+        let summary = summary.map(|summary| summary.keeping_store_open().watching_ray(name));
         match watcher.next(deadline) {
             Event::Report(..) => {}
             Event::Exited if has_shm => return,

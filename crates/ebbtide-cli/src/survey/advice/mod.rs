@@ -12,6 +12,7 @@ use ebbtide_census::{Item, Kind, Line, Place, Process, Segment};
 pub(crate) use step::Step;
 use step::{holders, job_of};
 
+use super::ray::RayStore;
 use super::stores::Survey;
 use crate::wording::{counted, quoted, shown};
 
@@ -117,8 +118,11 @@ pub(crate) fn free(survey: &Survey, segment: &Segment, bytes: u64) -> Vec<Step> 
         Some(Step::new(bytes, &commands, effect)?.at_most(has_unseen_holder))
     };
     Vec::from_iter(match &segment.place {
+        // Its idle memory goes back unasked.
+        _ if RayStore::of(segment).is_some() => None,
         _ if segment.kind == Kind::Ray => {
-            let effect = "returns the pages of dropped objects, which Ray keeps; live ones stay";
+            let effect = "returns the pages of dropped objects, which Ray keeps; under \
+                `ebbtide run --ray` it does so itself";
             Step::new(bytes, &["ebbtide ray trim".into()], effect).map(|step| step.at_most(true))
         }
         Place::Keeper { pid, .. } => return stores::steps(survey, segment, *pid, bytes),

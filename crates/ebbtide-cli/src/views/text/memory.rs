@@ -6,6 +6,7 @@ use ebbtide::{Size, Stats};
 use ebbtide_census::{Account, Category, Census, Item, Kind, Line, Place, Segment};
 
 use crate::survey::Survey;
+use crate::survey::ray::RayStore;
 use crate::wording::{brief, counted, shown};
 
 /// Holders named in a category, for the machine and again for the cgroup.
@@ -95,7 +96,7 @@ pub(crate) fn every_row(survey: &Survey, category: Category, named: usize) -> (R
     let row = |item: &Item| {
         let (label, note) = describe(survey, *item);
         let whole = || vec![Row::new(census, &label, &note, |account| account.bytes(*item))];
-        tenant_rows(survey, *item).unwrap_or_else(whole)
+        tenant_rows(survey, *item).or_else(|| ray_rows(census, *item)).unwrap_or_else(whole)
     };
     let mut parts: Vec<_> = items.iter().flat_map(row).collect();
     let rest = on_machine.iter().filter(|(item, _)| !items.contains(item)).count();
@@ -132,6 +133,25 @@ fn tenant_rows(survey: &Survey, item: Item) -> Option<Vec<Row>> {
         })
     });
     Some(rows.collect())
+}
+
+/// If `item` is the store of a node under `run --ray`, a row for what is live and one for the rest.
+fn ray_rows(census: &Census, item: Item) -> Option<Vec<Row>> {
+    let Item::Segment(index) = item else { return None };
+    let RayStore { raylet_pid, live_bytes, returned_bytes, .. } =
+        RayStore::of(&census.segments[index])?;
+    let live = |account: &Account| account.bytes(item).min(live_bytes);
+    let warm = |account: &Account| account.bytes(item) - live(account);
+    let returned = format!("; {} more is returned", Size(returned_bytes));
+    Some(vec![
+        Row::new(census, Kind::Ray.name(), &format!("live, in raylet {raylet_pid}"), live),
+        Row::new(
+            census,
+            Kind::Ray.name(),
+            &format!("warm, in raylet {raylet_pid}{returned}"),
+            warm,
+        ),
+    ])
 }
 
 fn states(stats: &Stats) -> String {

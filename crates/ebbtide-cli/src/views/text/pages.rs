@@ -6,6 +6,7 @@ use std::time::Duration;
 use ebbtide::{Size, Stats};
 
 use super::{listed, memory};
+use crate::survey::ray::RayStore;
 use crate::survey::{SeenStore, Survey};
 use crate::wording::{brief, roughly, shown};
 
@@ -36,7 +37,7 @@ impl Page {
                     String::new(),
                     format!("The machine, as scanned {} ago", roughly(census_age)),
                 ];
-                [stores(survey), heading, memory::table(survey)].concat()
+                [stores(survey), ray_stores(survey), heading, memory::table(survey)].concat()
             }
             Self::Processes => [processes(survey), troubles(survey)].concat(),
             Self::Objects => [objects(survey), troubles(survey)].concat(),
@@ -91,6 +92,19 @@ fn contention(survey: &Survey) -> Vec<String> {
     } else {
         [vec![String::new()], align(heading, 4, rows)].concat()
     }
+}
+
+fn ray_stores(survey: &Survey) -> Vec<String> {
+    let row = |RayStore { raylet_pid, live_bytes, warm_bytes, returned_bytes }| {
+        let [live, warm, backed, returned] =
+            [live_bytes, warm_bytes, live_bytes + warm_bytes, returned_bytes].map(size);
+        [raylet_pid.to_string(), live, warm, backed, returned]
+    };
+    let rows: Vec<_> = RayStore::all(&survey.census).into_iter().map(row).collect();
+    if rows.is_empty() {
+        return Vec::new();
+    }
+    [vec![String::new()], align(["RAYLET", "LIVE", "WARM", "BACKED", "RETURNED"], 4, rows)].concat()
 }
 
 fn troubles(survey: &Survey) -> Vec<String> {
