@@ -23,8 +23,8 @@ const THREADS: usize = 2;
 const PART_BYTES: usize = 4 * STRETCH_BYTES;
 const PARTS_AT_ONCE: usize = 3;
 const WORD_BYTES: usize = size_of::<AtomicU64>();
-/// Copied out and hashed at a time, which stays in the processor's nearest cache.
-const HASHED_WORDS: usize = 2048;
+/// Copied out and hashed at a time: so few that fetching the next overlaps with the hashing.
+const HASHED_WORDS: usize = 256;
 
 pub(super) type Finished = (Transfer, Result<Transferred, DiskFault>);
 
