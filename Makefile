@@ -97,9 +97,15 @@ ray-soak-guards: .venv/dev
 		--features without-ray-margin -- --cfg preloaded -C link-arg=-nostartfiles -l c
 	! $(RAY_BOX) env EBBTIDE_RAY=0 LD_PRELOAD=$(abspath target/preload/libebbtide_preload.so) $(RAY_SOAK)
 
+# Rewrites the list that tests/compat/test_surface.py holds the public names to.
+.PHONY: surface
+surface: $(TESTED) .venv/dev
+	PYTHONPATH=tests scripts/boxed $(BIN)/python tests/compat/surface.py > .venv/surface.txt
+	mv .venv/surface.txt tests/compat/surface.txt
+
 packages: .venv/dev .venv/oldest/installed .venv/old-ray/installed .venv/middle-ray/installed .venv/pathways/installed
 
-lint: lint-rust lint-python
+lint: lint-rust lint-python lint-imports
 
 lint-rust: .venv/tools
 	cargo fmt --all --check
