@@ -42,6 +42,20 @@ TORCH = [
     "a_batch_can_be_shared",
 ]
 TORCH_OFF_THE_STORE = ["a_tensor_through_a_queue_is_shared", "hogwild"]
+KINDS = [
+    *(
+        f"{kind}_{strategy}"
+        for kind in (
+            "subclasses",
+            "collated_subclasses",
+            "built_in_shared_memory",
+            "sparse_and_nested",
+        )
+        for strategy in ("file_descriptor", "file_system")
+    ),
+    "values_multiprocessing",
+    "values_multiprocess",
+]
 GRAIN = [
     "dataset_with_state",
     "loader_with_state",
@@ -88,6 +102,13 @@ def test_our_loader_class_with_no_patching(name):
     # Unpatched, a direct call of `default_collate` in a worker uses torch's own shared memory.
     uses_store = name in TORCH and name != "aliases_stay_aliased"
     check("torch_loaders.py", name, uses_store, way="class")
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("releases", ["newest", "oldest"])
+def test_other_kinds_of_batch(name, releases):
+    need_modules("torch", "pyarrow", "multiprocess")
+    check("kinds.py", name, True, releases=releases)
 
 
 @pytest.mark.parametrize("name", GRAIN)

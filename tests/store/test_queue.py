@@ -331,3 +331,8 @@ def _close_and_churn():
 def test_any_tensor_is_copied_and_outlasts_its_sender():
     need_modules("torch")
     assert python(PROGRAMS / "unusual_tensors.py").stdout == "same\n"
+
+
+def test_a_huge_maxsize_is_invalid_input(store):
+    with pytest.raises(ebbtide.InvalidInput, match="maxsize"):
+        ebbtide.Queue(2**70, store=store)

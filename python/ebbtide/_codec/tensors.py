@@ -32,7 +32,8 @@ def is_plain(tensor: Any) -> bool:
 def reduce_tensor(tensor: Any, packer: Packer) -> Any:
     if not packer.takes_tensors:
         return NotImplemented
-    torch, kind = sys.modules["torch"], type(tensor)
+    torch = sys.modules["torch"]
+    kind: Any = type(tensor)
     if kind is torch.Tensor:
         if not packer.imitates_torch_queues and (tensor.requires_grad or tensor.__dict__):
             if not is_plain(tensor):
@@ -53,7 +54,7 @@ def reduce_tensor(tensor: Any, packer: Packer) -> Any:
 
 
 @functools.lru_cache(256)
-def _pickles_as_a_tensor(kind: type) -> bool:
+def _pickles_as_a_tensor(kind: Any) -> bool:
     base = sys.modules["torch"].Tensor
     return all(getattr(kind, name, None) is getattr(base, name, None) for name in _PICKLING)
 

@@ -42,12 +42,17 @@ def test_what_is_pinned_in_place_and_what_is_left_to_torch():
     assert "cuMemHostRegister" in result.stderr and "forked child" not in result.stderr
 
 
+def test_a_batch_that_its_worker_keeps_is_not_written_in_place():
+    result = python(PROGRAMS / "cached_batch.py", prefix=PINNING, env=PATHS)
+    assert result.stdout == f"{[1] * 6}\n"
+
+
 def test_nothing_changes_without_the_flag():
     program = """
     import sys, torch, ebbtide
     from loading import gpu, load, pinned
     assert not any(map(pinned, load(num_workers=1, pin_memory=True)))
-    assert not gpu.calls and "ebbtide.cuda.loader" not in sys.modules
+    assert not gpu.calls and "ebbtide.adapters.torch.pinning" not in sys.modules
     assert not hasattr(torch.utils.data._utils.pin_memory.pin_memory, "__wrapped__")
     """
     python(program, prefix=[EBBTIDE, "run", "--"], env=PATHS | {"EBBTIDE_PIN": "1"})

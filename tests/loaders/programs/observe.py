@@ -32,6 +32,10 @@ def is_in_store(address):
         return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
 
 
+def note_in_store(is_there):
+    _seen_in_store.append(is_there)
+
+
 def _is_tensor(value):
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
