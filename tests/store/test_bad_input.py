@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import pickle
 import random
 import socket
@@ -257,7 +258,7 @@ def test_without_the_secret_a_private_store_gives_statistics_only():
 
 def test_the_secret_is_not_on_the_keepers_command_line():
     store = ebbtide.connect(limit="16MiB")
-    secret = store.__reduce__()[1][0][1].lstrip(b"\0")
+    secret = re.search(b"[0-9a-f]{64}", store.__reduce__()[1][0])[0]
     with open(f"/proc/{keeper_of(store)}/cmdline", "rb") as command:
         assert secret not in command.read() + repr(store).encode()
 

@@ -207,21 +207,21 @@ def test_a_waiting_receiver_does_not_keep_the_message_that_another_won(store):
     assert was_freed and sorted(r.result() for r in receivers) == [0, 10 * MIB // 8]
 
 
-def test_batches_in_a_frameworks_pipe_are_spilled_too():
+def test_batches_in_a_frameworks_pipe_stay_off_the_disk():
     source = """
-        import ebbtide, multiprocessing, numpy as np, time
-        queue = multiprocessing.Queue()
-        for number in range(64):
+        import ebbtide, multiprocessing, numpy as np, support
+        store, queue = ebbtide.connect(), multiprocessing.SimpleQueue()
+        for number in range(4):
             queue.put(np.full(1 << 20, number, np.uint8))
-        while ebbtide.connect().stats()["spilled_bytes"] < 48 << 20:
-            time.sleep(0.01)
-        kept = [queue.get() for _ in range(64)]
-        assert all((batch == number).all() for number, batch in enumerate(kept))
+        refs = [store.put(np.ones(1 << 20, np.uint8)) for _ in range(64)]
+        assert store.stats()["spilled_bytes"] > 48 << 20
+        support.kill_keeper(store)
+        assert all((queue.get() == number).all() for number in range(4))
     """
-    # On a tmpfs, because a batch takes the pipe rather than wait for a disk that stalls.
     place = [*boxed(), "env", "--chdir", "/dev/shm"]
     prefix = [*place, EBBTIDE, "run", "--limit", "16MiB", "--spill-dir", "relative", "--"]
-    assert python(source, prefix=prefix, timeout=PATIENCE).stderr == ""
+    paths = {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    assert python(source, prefix=prefix, env=paths, timeout=PATIENCE).stderr == ""
 
 
 def test_readers_and_writers_that_race_and_die_see_only_whole_objects(store, fork):

@@ -9,6 +9,7 @@ use std::ops::{Deref, DerefMut, Range};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::excerpt::excerpt;
+use crate::units::to_usize;
 use crate::{Error, Result};
 
 const MAGIC: [u8; 2] = *b"eb";
@@ -17,7 +18,7 @@ const ALIGNMENT: usize = 64;
 const PAGE: usize = 4096;
 const HEADER_BYTES: usize = size_of::<Header>();
 const DTYPE_BYTES: usize = 6;
-pub const MAX_DIMENSIONS: usize = 64;
+const MAX_DIMENSIONS: usize = 64;
 
 /// From this size on, an object has whole pages to itself.
 pub(crate) const PAGED_FROM_BYTES: u64 = 32 * 1024;
@@ -67,7 +68,7 @@ impl ArrayHeader<'_> {
             Error::InvalidInput(format!("{dtype:?} is not a plain number type, such as \"<f4\""))
         })?;
         // NumPy's own bound, which an empty side does not lift.
-        let mut sides = self.shape.iter().map(|side| *side.max(&1) as usize);
+        let mut sides = self.shape.iter().map(|side| to_usize(*side.max(&1)));
         match sides.try_fold(item_bytes, usize::checked_mul) {
             Some(bytes) if bytes <= isize::MAX as usize && self.shape.len() <= MAX_DIMENSIONS => {
                 Ok(if self.shape.contains(&0) { 0 } else { bytes })
@@ -160,15 +161,18 @@ impl<'a> Layout<'a> {
             Contents::Array(array) => {
                 let mut fixed = [0; 8];
                 fixed[..array.dtype.len()].copy_from_slice(array.dtype);
-                fixed[DTYPE_BYTES..]
-                    .copy_from_slice(&[array.shape.len() as u8, array.fortran_order.into()]);
+                fixed[DTYPE_BYTES..].copy_from_slice(&[
+                    array.shape.len().try_into().unwrap_or(u8::MAX),
+                    array.fortran_order.into(),
+                ]);
                 let (first, shape) = object[HEADER_BYTES..].split_at_mut(8);
                 first.copy_from_slice(&fixed);
                 shape[..8 * array.shape.len()].copy_from_slice(array.shape.as_bytes());
                 ARRAY
             }
         };
-        let (data_offset, data_bytes) = (self.data.start as u32, self.data.len() as u64);
+        let (data_offset, data_bytes) =
+            (self.data.start.try_into().unwrap_or(u32::MAX), self.data.len() as u64);
         let header = Header { magic: MAGIC, version: VERSION, kind, data_offset, data_bytes };
         object[..HEADER_BYTES].copy_from_slice(header.as_bytes());
     }
@@ -192,7 +196,7 @@ impl<'a> Layout<'a> {
             )));
         }
         let start = header.data_offset as usize;
-        let data = start..start.saturating_add(header.data_bytes as usize);
+        let data = start..start.saturating_add(to_usize(header.data_bytes));
         let contents = match header.kind {
             BYTES => Some(Contents::Bytes),
             PICKLE => Some(Contents::Pickle),

@@ -17,7 +17,7 @@ use crate::{Retain, Size};
 pub fn wire(input: &[u8]) {
     let [piece_bytes, flags, rest @ ..] = input else { return };
     let greeting = if flags & 1 == 0 { &GREETING[..] } else { &[] };
-    let length = (rest.len() as u32).to_le_bytes();
+    let length = u32::try_from(rest.len()).unwrap().to_le_bytes();
     let stream = [greeting, if flags & 2 == 0 { &length } else { &[] }, rest].concat();
     let receive = if flags & 4 == 0 { receive::<Request> } else { receive::<Reply> };
     let (frames, error) = receive(&stream, usize::MAX);
@@ -124,7 +124,7 @@ fn plain_bytes(size: &str) -> f64 {
     let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
     let power = unit.chars().next().and_then(|prefix| "bkmgtpe".find(prefix)).unwrap_or(0);
     let base: f64 = if unit.contains('i') { 1024.0 } else { 1000.0 };
-    number.trim().parse::<f64>().unwrap() * base.powi(power as i32)
+    number.trim().parse::<f64>().unwrap() * base.powi(power.try_into().unwrap())
 }
 
 #[test]

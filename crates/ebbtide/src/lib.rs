@@ -60,18 +60,30 @@ pub use {
 };
 
 /// What the command and the Python bindings are built from. It changes without notice.
+///
+/// | To | Use |
+/// | --- | --- |
+/// | Become a member | [`Job::connect`], [`open_session`], or [`reach`] with another's [`Locator`] |
+/// | Write an object | [`RawDraft`] with a [`Layout`], or the [`Heap`] |
+/// | Read one | [`Object`], and [`Writable`] or [`Pin`] over it |
+/// | Send one | A [`Scope`] issues a [`Ticket`] |
+/// | Name one | [`Names`], [`NameLock`] |
+/// | Ask about a store | [`Reports`] as a member; [`observe`] and [`Admin`] from outside |
+/// | Keep a store | [`Server`], [`Node`], [`become_private_keeper`] |
+///
+/// Whatever may wait takes a [`Deadline`].
 #[cfg(not(all(test, loom)))]
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        Admin, Awaited, Heap, JOB_VARIABLE, Job, Launcher, Locator, Message, NameLock, Names,
-        Object, Pin, RUN_VARIABLE, RawDraft, Reports, SOCKET_VARIABLE, Scope, Session, Ticket,
-        Writable, Writer, find_session, observe, observe_inventory, observe_stats, open_session,
-        reach, report_attachment,
+        Admin, Awaited, Heap, JOB_VARIABLE, Job, Launcher, Locator, NameLock, Names, Object, Pin,
+        RUN_VARIABLE, RawDraft, Reports, SOCKET_VARIABLE, Scope, Session, Ticket, Writable, Writer,
+        find_session, observe, observe_inventory, observe_stats, open_session, reach,
+        report_attachment,
     };
     pub use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
     pub use crate::excerpt::excerpt;
-    pub use crate::format::{ArrayHeader, Contents, Layout, MAX_DIMENSIONS};
+    pub use crate::format::{ArrayHeader, Contents, Layout};
     pub use crate::keeper::{Node, Server, become_private_keeper};
     pub use crate::logging::SERVER_LOG;
     pub use crate::protocol::{

@@ -28,7 +28,7 @@ impl FromStr for Size {
             None
         } else if unit == "%" {
             let percent = number.parse::<f64>().ok().filter(|percent| *percent <= 100.0);
-            percent.map(|p| (Gauge::of_this_process().capacity_bytes() as f64 * p / 100.0) as u64)
+            percent.map(|p| percent_of(Gauge::of_this_process().capacity_bytes(), p))
         } else if is_unit(unit) {
             parse_size::parse_size(format!("{number}{unit}")).ok()
         } else {
@@ -121,6 +121,18 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 #[allow(clippy::cast_possible_truncation)]
 pub(crate) const fn to_usize(number: u64) -> usize {
     number as usize
+}
+
+/// For a number of which only the low half matters.
+#[inline]
+pub(crate) const fn low_half(number: u64) -> u32 {
+    let [a, b, c, d, ..] = number.to_le_bytes();
+    u32::from_le_bytes([a, b, c, d])
+}
+
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+fn percent_of(bytes: u64, percent: f64) -> u64 {
+    (bytes as f64 * percent / 100.0) as u64
 }
 
 pub(crate) fn millis(duration: Duration) -> u64 {

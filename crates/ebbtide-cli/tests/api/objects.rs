@@ -13,7 +13,7 @@ fn handles_cross_threads() {
 #[test]
 fn bytes_of_any_length_come_back_aligned() {
     let (_served, store) = Served::start();
-    let source: Vec<u8> = (0..3 * MIB).map(|at| (at % 251) as u8).collect();
+    let source: Vec<u8> = (0..251).cycle().take(3 * MIB).collect();
     for len in [0, 1, 64, 4096, 32 * 1024 - 64, 32 * 1024, 2 * MIB + 1] {
         for bytes in [&source[..len], &source[77..][..len]] {
             let view = store.get(&store.put(bytes).unwrap()).unwrap();

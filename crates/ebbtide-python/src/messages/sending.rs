@@ -48,21 +48,13 @@ pub(super) struct Outgoing<'a> {
     route: Route,
     countdown: Countdown,
     pub envelope: Envelope,
-    tickets: Vec<(Arc<Session>, Ticket)>,
-    /// A child that is forked meanwhile leaves the tickets to its parent.
-    pid: Option<u32>,
+    /// Each with its session's lineage, since a child that is forked meanwhile leaves them alone.
+    tickets: Vec<(Arc<Session>, u32, Ticket)>,
 }
 
 impl<'a> Outgoing<'a> {
     pub(super) fn new(scope: Option<&'a Scope>, route: Route, countdown: Countdown) -> Self {
-        Self {
-            scope,
-            route,
-            countdown,
-            envelope: Envelope::default(),
-            tickets: Vec::new(),
-            pid: None,
-        }
+        Self { scope, route, countdown, envelope: Envelope::default(), tickets: Vec::new() }
     }
 
     /// Finds each part a place, and returns those that are to be enclosed.
@@ -181,8 +173,7 @@ impl<'a> Outgoing<'a> {
     }
 
     fn note(&mut self, session: &Arc<Session>, ticket: Ticket) -> TicketBytes {
-        self.pid.get_or_insert_with(std::process::id);
-        self.tickets.push((session.clone(), ticket));
+        self.tickets.push((session.clone(), session.lineage(), ticket));
         ticket.to_bytes()
     }
 }
@@ -193,9 +184,10 @@ fn is_small(part: Option<&Part<'_, '_>>) -> bool {
 
 impl Drop for Outgoing<'_> {
     fn drop(&mut self) {
-        if !self.tickets.is_empty() && self.pid == Some(std::process::id()) {
-            // One that fails ends with its scope.
-            self.tickets.iter().for_each(|(session, ticket)| _ = ticket.redeem(session));
+        for (session, lineage, ticket) in &self.tickets {
+            if session.lineage() == *lineage {
+                let _else_ends_with_its_scope = ticket.redeem(session);
+            }
         }
     }
 }

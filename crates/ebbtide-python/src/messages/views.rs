@@ -16,16 +16,18 @@ type Reference = (Vec<u8>, Vec<u8>, usize, usize);
 /// The arguments for [`open_view`], with a ticket in `scope` or else in the job's. `None` unless
 /// the store has the very bytes that the buffer has now, and can be asked to keep them.
 #[pyfunction]
-#[pyo3(signature = (buffer, scope=None))]
+#[pyo3(signature = (buffer, scope=None, stays_in_memory=false))]
 pub(crate) fn refer_to_view(
     py: Python<'_>,
     buffer: &Buffer,
     scope: Option<&Scope>,
+    stays_in_memory: bool,
 ) -> PyResult<Option<Reference>> {
     let Some((object, start)) = buffer.unwritten_view(py) else { return Ok(None) };
     let Ok(object) = object.to_ref() else { return Ok(None) };
     let scope = scope.map(|scope| &scope.scope);
-    let ticket = attempt(py, NO_WAIT, |until| refs::issue(&object, scope, Stay::InMemory, until))?;
+    let stay = if stays_in_memory { Stay::InMemory } else { Stay::Anywhere };
+    let ticket = attempt(py, NO_WAIT, |until| refs::issue(&object, scope, stay, until))?;
     Ok(ticket.ok().map(|ticket| {
         (
             sessions::introduce(object.session()),

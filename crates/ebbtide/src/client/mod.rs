@@ -27,7 +27,7 @@ pub use launch::{Launcher, open_session, report_attachment};
 pub use name_lock::{Awaited, NameLock};
 pub use names::Names;
 pub use pin::Pin;
-pub use queue::{Message, Queue};
+pub use queue::Queue;
 pub use reference::Ref;
 pub use reports::{Reports, observe, observe_inventory, observe_stats};
 pub use scope::Scope;

@@ -114,7 +114,7 @@ mod tests {
 
     #[test]
     fn a_stream_writes_exactly_its_bytes_at_every_alignment() {
-        let source: Vec<u8> = (0..1024).map(|index| (index % 251 + 1) as u8).collect();
+        let source: Vec<u8> = (1..=251).cycle().take(1024).collect();
         for start in 0..130 {
             for len in [0, 1, 63, 64, 127, 128, 129, 191, 192, 500, 777] {
                 let source = &source[start * 7 % 64..][..len];

@@ -7,17 +7,26 @@ use std::time::Duration;
 use std::{io, ptr, thread};
 
 use super::SharedWords;
+use crate::units::low_half;
 
 /// What the kernel leaves in a word given to [`mark_at_death`].
 pub(crate) const OWNER_DIED: u64 = 0x4000_0000;
 
 /// Returns on a wake, a signal or the timeout, or at once if the word has changed.
 pub(crate) fn wait(word: &AtomicU64, expected: u64, timeout: Duration) {
-    let timeout =
-        libc::timespec { tv_sec: timeout.as_secs() as i64, tv_nsec: timeout.subsec_nanos().into() };
+    let timeout = libc::timespec {
+        tv_sec: timeout.as_secs().try_into().unwrap_or(i64::MAX),
+        tv_nsec: timeout.subsec_nanos().into(),
+    };
     // SAFETY: the kernel only reads the word and the timeout, which outlive the call.
     unsafe {
-        libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected as u32, &timeout)
+        libc::syscall(
+            libc::SYS_futex,
+            word.as_ptr(),
+            libc::FUTEX_WAIT,
+            low_half(expected),
+            &timeout,
+        )
     };
 }
 
@@ -72,7 +81,7 @@ pub(crate) fn mark_at_death(shared: Arc<SharedWords>, index: usize) -> io::Resul
         let list =
             Box::leak(Box::new(RobustList { first: entry, futex_offset, pending: ptr::null() }));
         *entry = list;
-        word.store(rustix::thread::gettid().as_raw_nonzero().get() as u64, SeqCst);
+        word.store(rustix::thread::gettid().as_raw_nonzero().get().unsigned_abs().into(), SeqCst);
         // SAFETY: the list is a well-formed ring of one entry that is never freed, and this
         // thread takes no robust mutex. If a sandbox refuses, clients find out from the socket.
         unsafe { libc::syscall(libc::SYS_set_robust_list, *entry, size_of::<RobustList>()) };

@@ -54,9 +54,9 @@ pub(crate) fn is_present(table: BorrowedFd<'_>, byte: u16) -> bool {
 
 fn lock(fd: BorrowedFd<'_>, command: i32, kind: i32, byte: impl Into<u64>) -> io::Result<i32> {
     let mut request = libc::flock {
-        l_type: kind as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: byte.into() as i64,
+        l_type: kind.try_into().map_err(io::Error::other)?,
+        l_whence: libc::SEEK_SET.try_into().map_err(io::Error::other)?,
+        l_start: byte.into().cast_signed(),
         l_len: 1,
         l_pid: 0,
     };

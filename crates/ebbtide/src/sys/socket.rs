@@ -43,7 +43,7 @@ pub(crate) fn connect_path(path: &Path) -> Result<OwnedFd, Errno> {
 pub(crate) fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<u32> {
     // rustix's credentials cannot hold the pid 0 of a peer in another PID namespace.
     let mut credentials = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let mut bytes = size_of::<libc::ucred>() as libc::socklen_t;
+    let mut bytes = size_of::<libc::ucred>().try_into().map_err(io::Error::other)?;
     #[allow(unsafe_code)]
     // SAFETY: the kernel writes at most `bytes` bytes to `credentials`, which has that size.
     let status = unsafe {

@@ -126,8 +126,8 @@ impl<'a> Slot<'a> {
     pub(crate) fn holders(self) -> impl Iterator<Item = MemberId> {
         self.banks_in_use().flat_map(move |bank| {
             let word = self.bank_word(bank).get();
-            let members =
-                (0..BANK_MEMBERS).map(move |i| MemberId((bank * BANK_MEMBERS + i) as u16));
+            let members = (0..BANK_MEMBERS)
+                .filter_map(move |i| (bank * BANK_MEMBERS + i).try_into().ok().map(MemberId));
             members.filter(move |member| word & member.all_bits() != 0)
         })
     }

@@ -7,6 +7,7 @@ use super::{
     MAX_MEMBERS, MEMBER_REACH_WORD, MEMBERS_START, MemberId, RECORD_WORDS, Shared, Slot, Table,
     Word,
 };
+use crate::units::{low_half, to_usize};
 
 const STATE: usize = 0;
 const REACHING_FOR: usize = 1;
@@ -20,7 +21,7 @@ impl<'a> Table<'a> {
     }
 
     pub(super) fn member_reach(self) -> usize {
-        self.words[MEMBER_REACH_WORD].get().min(MAX_MEMBERS as u64) as usize
+        to_usize(self.words[MEMBER_REACH_WORD].get()).min(MAX_MEMBERS)
     }
 
     /// Changes whenever the record is claimed or freed. `None` while it is free.
@@ -29,12 +30,12 @@ impl<'a> Table<'a> {
     }
 
     pub(crate) fn members(self) -> impl Iterator<Item = MemberId> {
-        let used = (1..self.member_reach() as u16).map(MemberId);
+        let used = (1..=u16::MAX).take(self.member_reach().saturating_sub(1)).map(MemberId);
         used.filter(move |member| self.incarnation(*member).is_some())
     }
 
     pub(crate) fn free_members(self) -> impl Iterator<Item = MemberId> {
-        let all = (1..MAX_MEMBERS as u16).map(MemberId);
+        let all = (1..=u16::MAX).take(MAX_MEMBERS - 1).map(MemberId);
         all.filter(move |member| self.incarnation(*member).is_none())
     }
 
@@ -64,7 +65,7 @@ impl<'a> Table<'a> {
     }
 
     pub(crate) fn pid(self, member: MemberId) -> u32 {
-        self.member(member)[PID].get() as u32
+        low_half(self.member(member)[PID].get())
     }
 
     /// The member's pid and label, with nothing in it that a terminal would act on.

@@ -127,7 +127,10 @@ impl<'a> Table<'a> {
             self.words[DIRTY_START..][..group_count.div_ceil(64)].iter().enumerate()
         {
             if word.get() != 0 {
-                groups.extend(set_bits(word.replace(0)).map(|bit| (position * 64 + bit) as u32));
+                groups.extend(
+                    set_bits(word.replace(0))
+                        .filter_map(|bit| u32::try_from(position * 64 + bit).ok()),
+                );
             }
         }
         groups

@@ -25,8 +25,10 @@ _copying = threading.Lock()
 class _ForWorkers(views.ByReference):
     def refer_to_storage(self, storage: Any) -> tuple[Any, ...] | None:
         try:
-            is_large = storage.nbytes() >= _LARGE_TENSOR_BYTES
-            return _native.refer_to_view(_copy_once(storage).base) if is_large else None
+            if storage.nbytes() < _LARGE_TENSOR_BYTES:
+                return None
+            # So that a worker can start even if the keeper has died meanwhile.
+            return _native.refer_to_view(_copy_once(storage).base, stays_in_memory=True)
         except Error:
             return None
 

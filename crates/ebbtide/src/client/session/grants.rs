@@ -15,7 +15,7 @@ use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
 use crate::guards::Guard;
 use crate::protocol::{Allocation, Grant, Limit, Payer, Reply, Request, Room, Shortage};
-use crate::units::MIB;
+use crate::units::{MIB, low_half};
 use crate::{Error, Full, Result, sys};
 
 /// Reading the headroom costs several round trips, so a run of requests shares one reading.
@@ -134,7 +134,7 @@ pub(super) fn read_headroom(session: &Session) -> Result<HeadroomReading> {
         // The smaller, so that neither a backing nor a punch meanwhile is counted as room twice.
         arena_backed_bytes: before.min(backed()?),
         headroom,
-        payer: Payer((cgroup & u64::from(u32::MAX)) as u32),
+        payer: Payer(low_half(cgroup)),
     };
     session.lock().headroom = Some(reading);
     Ok(reading)

@@ -110,7 +110,7 @@ impl Pool {
             count if is_brisk => count.max(BRISK_BATCH_BLOCKS),
             count => count,
         };
-        let most = most.min(MAX_BLOCKS_PER_GRANT.into()) as u16;
+        let most = u16::try_from(most).unwrap_or(u16::MAX).min(MAX_BLOCKS_PER_GRANT);
         bucket.next_batch = (2 * bucket.next_batch).clamp(1, most);
         bucket.next_batch
     }

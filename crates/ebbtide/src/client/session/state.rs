@@ -112,9 +112,9 @@ impl Session {
         &self.address
     }
 
-    /// Whether objects may have to come back from disk.
-    pub fn can_spill(&self) -> bool {
-        self.welcome.spills
+    /// Tells a forked child from its parent, with no system call.
+    pub fn lineage(&self) -> u32 {
+        self.lock().lineage
     }
 
     /// For another process. `holder_pid` is a member that will outlast its need of this.

@@ -13,6 +13,9 @@ use crate::table::MemberId;
 
 /// Members ask again, with their headroom read afresh, if they want to wait longer.
 pub(in super::super) const LONGEST_WAIT_MS: Millis = 1_000;
+/// How long past its wait a request stays for room that is on its way. A member takes a keeper that
+/// is silent for much longer to be stopped.
+const OVERTIME_MS: Millis = 600;
 const SCOPE_TRIES: usize = 16;
 
 /// What room is wanted for.
@@ -94,7 +97,7 @@ impl<H: Host> Grantor<'_, '_, H> {
             || awaits_borrowers
             || spills.is_making_room()
             || pins.is_recalling(memory.now);
-        let gives_up = deadline + if is_coming { LONGEST_WAIT_MS } else { 0 } <= memory.now;
+        let gives_up = deadline + if is_coming { OVERTIME_MS } else { 0 } <= memory.now;
         let shortage = Shortage { disk: spills.disk_fault(), ..shortage };
         gives_up.then_some(match wait.need {
             Need::Blocks(..) => Reply::Short(shortage),
