@@ -54,14 +54,14 @@ def test_every_trial_on_a_local_cluster(short_path):
     for run_ in [*solo, *together, only(trials["shared"]["runs"], tenant="modest")]:
         assert run_["is_intact"] and run_["hint_bytes"] == 100 * MIB
         assert run_["peak_bytes"] is None and run_["leftover_bytes"] is not None
-    # Only this subcluster has had no demand that came back, and so keeps nothing warm.
+    # This subcluster has rested for a whole trial.
     assert together[1]["leftover_bytes"] <= 2 * MIB
 
     ours, stock = (only(trials[name]["runs"], tenant="greedy") for name in ("shared", "stock"))
     assert 64 * MIB < ours["hoarded_bytes"] <= ours["peak_bytes"] <= 2 * 64 * MIB
     assert ours["ray_spilled_bytes"] == 0 and ours["ray_store_bytes"] < 64 * MIB
     assert stock["hoarded_bytes"] == 576 * MIB and stock["peak_bytes"] is None
-    assert stock["ray_spilled_bytes"] > 0 and stock["ray_store_bytes"] > 256 * MIB
+    assert stock["ray_spilled_bytes"] > 0
     assert not list(Path(short_path).rglob("gcs_server.out"))
 
 

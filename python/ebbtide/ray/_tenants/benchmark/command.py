@@ -37,9 +37,11 @@ RAY_VARIABLE = "EBBTIDE_RAY"
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     if not options.address and RAY_VARIABLE not in os.environ:
-        # So that the local nodes give their memory back.
+        # So that the local nodes give their memory back, and no trial keeps it warm for the next.
+        os.environ.pop("EBBTIDE_SOCKET", None)
         ours = [sys.executable, "-P", "-m", "ebbtide"]
-        os.execv(sys.executable, [*ours, "run", "--ray", "--", *ours, "ray", "tenants", *arguments])
+        launcher = [*ours, "run", "--ray", "--retain", "2s", "--"]
+        os.execv(sys.executable, [*launcher, *ours, "ray", "tenants", *arguments])
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
         report = _supervise(options, directory)
