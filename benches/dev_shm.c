@@ -1,5 +1,7 @@
-// Usage: dev_shm MEASURE. Prints the seconds that one repetition of it takes, at best.
+// Usage, under `ebbtide run --shm`: dev_shm MEASURE. Prints pairs of the seconds that it takes
+// through the library, and through the C library's own functions. The two take turns.
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -13,59 +15,80 @@
 
 #define MAPPED (64L << 20)
 #define OTHER "/usr/include/stdio.h"
+#define SECONDS 2
+
+struct way {
+    typeof(&open) open;
+    typeof(&stat) stat;
+    typeof(&pwrite) pwrite;
+    typeof(&shm_open) shm_open;
+    typeof(&ftruncate) ftruncate;
+    char **environment, *memory;
+};
+
+static struct way way_through(void *library, char **environment) {
+    return (struct way){dlsym(library, "open"), dlsym(library, "stat"), dlsym(library, "pwrite"),
+                        dlsym(library, "shm_open"), dlsym(library, "ftruncate"), environment};
+}
 
 static struct stat status;
-static char block[4096], *memory;
+static char block[4096];
 static int scratch;
 
-static int segment(void) {
-    int file = shm_open("bench", O_RDWR | O_CREAT | O_EXCL, 0600);
+static int segment(struct way *way) {
+    int file = way->shm_open("bench", O_RDWR | O_CREAT | O_EXCL, 0600);
     if (file < 0 || shm_unlink("bench") != 0) abort();
     return file;
 }
 
-static char *mapped(void) {
-    int file = segment();
-    if (ftruncate(file, MAPPED) != 0) abort();
+static char *mapped(struct way *way) {
+    int file = segment(way);
+    if (way->ftruncate(file, MAPPED) != 0) abort();
     char *start = mmap(NULL, MAPPED, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     return memset(start, 1, MAPPED);
 }
 
-static void cold(void) { munmap(mapped(), MAPPED); }
-static void warm(void) { memset(memory ? memory : (memory = mapped()), 2, MAPPED); }
-static void create(void) { close(segment()); }
-static void opening(void) { close(open(OTHER, O_RDONLY)); }
-static void missing(void) { open(OTHER "x", O_RDONLY); }
-static void stating(void) { stat(OTHER, &status); }
-static void writing(void) { if (pwrite(scratch, block, sizeof block, 0) < 0) abort(); }
+static void cold(struct way *way) { munmap(mapped(way), MAPPED); }
+static void warm(struct way *way) { memset(way->memory ?: (way->memory = mapped(way)), 2, MAPPED); }
+static void create(struct way *way) { close(segment(way)); }
+static void opening(struct way *way) { close(way->open(OTHER, O_RDONLY)); }
+static void missing(struct way *way) { way->open(OTHER "x", O_RDONLY); }
+static void stating(struct way *way) { way->stat(OTHER, &status); }
+static void writing(struct way *way) { way->pwrite(scratch, block, sizeof block, 0); }
 
-static void start(void) {
+static void start(struct way *way) {
     pid_t child;
-    if (posix_spawn(&child, "/bin/true", NULL, NULL, (char *[]){"true", NULL}, environ)) abort();
+    char *arguments[] = {"true", NULL};
+    if (posix_spawn(&child, "/bin/true", NULL, NULL, arguments, way->environment)) abort();
     wait(NULL);
 }
 
-static double seconds_for(void (*work)(void), long count) {
+static double seconds_for(void (*work)(struct way *), struct way *way, long count) {
     struct timespec from, to;
     clock_gettime(CLOCK_MONOTONIC, &from);
-    while (count--) work();
+    while (count--) work(way);
     clock_gettime(CLOCK_MONOTONIC, &to);
     return to.tv_sec - from.tv_sec + (to.tv_nsec - from.tv_nsec) / 1e9;
 }
 
 int main(int argument_count, char **arguments) {
-    struct { const char *name; void (*work)(void); } *measure = (typeof(*measure)[]){
+    struct { const char *name; void (*work)(struct way *); } *measure = (typeof(*measure)[]){
         {"cold", cold}, {"warm", warm}, {"create", create}, {"start", start},
         {"open", opening}, {"missing", missing}, {"stat", stating}, {"write", writing}};
     if (argument_count != 2) abort();
     while (strcmp(measure->name, arguments[1]) != 0) measure++;
+    struct way ours = way_through(RTLD_DEFAULT, environ);
+    struct way peer = way_through(dlopen("libc.so.6", RTLD_NOW), (char *[]){NULL});
     scratch = fileno(tmpfile());
     long count = 1;
-    measure->work();
-    while (seconds_for(measure->work, count) < 0.001) count *= 2;
-    double best = 1e9;
-    for (double spent = 0, took; spent < 0.04; spent += took)
-        if ((took = seconds_for(measure->work, count)) < best) best = took;
-    printf("%g\n", best / count);
+    measure->work(&ours);
+    measure->work(&peer);
+    while (seconds_for(measure->work, &peer, count) < 0.0003) count *= 2;
+    for (double spent = 0; spent < SECONDS;) {
+        double with = seconds_for(measure->work, &ours, count);
+        double without = seconds_for(measure->work, &peer, count);
+        printf("%g %g\n", with / count, without / count);
+        spent += with + without;
+    }
 }

@@ -1,6 +1,5 @@
 """What `run --shm` costs, beside the same program on a real tmpfs."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from pathlib import Path
 from harness import heading, row, time_text
 
 EBBTIDE = Path(sys.executable).with_name("ebbtide")
-ROUNDS = 15
 RATIOS = {
     "cold": ("Make, map and fill 64 MiB", "<= 1.03"),
     "warm": ("Write 64 MiB that are mapped", "<= 1.03"),
@@ -22,13 +20,10 @@ RATIOS = {
 }
 
 
-def _pairs(program: Path, measure: str, job: dict[str, str]) -> list[tuple[float, float]]:
-    """Seconds with the library and without, taking turns so that both meet the same noise."""
-
-    def seconds(environment: dict[str, str]) -> float:
-        return float(subprocess.check_output([program, measure], env=os.environ | environment))
-
-    return [(seconds(job), seconds({})) for _ in range(ROUNDS)]
+def _pairs(program: Path, measure: str) -> list[tuple[float, float]]:
+    """Seconds with the library and without."""
+    lines = subprocess.check_output([EBBTIDE, "run", "--shm", "--", program, measure]).splitlines()
+    return [(float(ours), float(peer)) for ours, peer in map(bytes.split, lines)]
 
 
 def _texts(pairs: list[tuple[float, float]]) -> list[str]:
@@ -36,20 +31,16 @@ def _texts(pairs: list[tuple[float, float]]) -> list[str]:
 
 
 def shm() -> None:
-    waiting = [EBBTIDE, "run", "--shm", "--", "sh", "-c", "echo $LD_PRELOAD $EBBTIDE_SHM; read _"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with tempfile.TemporaryDirectory() as build, subprocess.Popen(waiting, **pipes) as main:
-        words = main.stdout.readline().decode().split()
-        job = dict(zip(["LD_PRELOAD", "EBBTIDE_SHM"], words, strict=True))
+    with tempfile.TemporaryDirectory() as build:
         program = Path(build, "dev_shm")
         subprocess.run(["cc", "-O2", Path(__file__).with_suffix(".c"), "-o", program], check=True)
 
         heading("Under `run --shm`, against a real tmpfs without it", "Ratio")
         for measure, (title, target) in RATIOS.items():
-            pairs = _pairs(program, measure, job)
+            pairs = _pairs(program, measure)
             ratio = statistics.median(ours / peer for ours, peer in pairs)
             row(title, *_texts(pairs), ratio, target)
         heading("Starting a process under `run --shm`", "ms later")
-        pairs = _pairs(program, "start", job)
+        pairs = _pairs(program, "start")
         later = statistics.median(ours - peer for ours, peer in pairs)
         row("`/bin/true`", *_texts(pairs), later * 1e3, "<= 1")

@@ -41,6 +41,10 @@ pub(super) fn path_to(descriptor: impl AsFd) -> Text<40> {
 
 /// `None` unless `descriptor` is one of our memory files.
 pub(super) fn identify(descriptor: BorrowedFd) -> Option<FileId> {
+    // Files on disk have no seals, which is far quicker to learn.
+    if fs::fcntl_get_seals(descriptor) == Err(Errno::INVAL) {
+        return None;
+    }
     let mut path = [0; 300];
     let len = fs::readlinkat_raw(CWD, path_to(descriptor).c_str(), &mut path).ok()?;
     Some(FileId::of_open_file(path.get(..len)?)?.0)
@@ -116,7 +120,8 @@ pub(super) fn split(path: &[u8]) -> (&[u8], &[u8]) {
 fn remove_if_stale(job: &Job, id: FileId, folder: BorrowedFd, marker: &CStr) -> Result<()> {
     let root = fs::open(job.path_of(&[])?.c_str(), OFlags::CLOEXEC, Mode::empty())?;
     let status = fs::statat(folder, marker, AtFlags::SYMLINK_NOFOLLOW);
-    if status.is_ok_and(|status| status.st_dev != job.device.unwrap_or(status.st_dev))
+    let device = fs::fstat(&root)?.st_dev;
+    if status.is_ok_and(|status| status.st_dev != device)
         || locks::is_byte_locked(root.as_fd(), id.job.number)
     {
         return Err(Errno::REMOTE);

@@ -30,6 +30,14 @@ pub(super) fn may_hold(job: &Job, at: At) -> bool {
             }
 }
 
+/// As [`may_hold`], but for the commonest calls: of absolute paths, it reads only those that start
+/// as the usual ways to `/dev/shm` do. A marker that it misses is still followed by the kernel.
+#[inline(always)]
+pub(super) fn may_hold_plainly(job: &Job, at: At) -> bool {
+    let head = at.path_head();
+    (head[0] != b'/' || matches!(&head, b"/dev" | b"/run" | b"/var")) && may_hold(job, at)
+}
+
 fn may_hold_working_folder(job: &Job) -> bool {
     if WORKING_FOLDER.load(Relaxed) == UNKNOWN {
         let is_inside = rustix::fs::stat(c".").is_ok_and(|here| Some(here.st_dev) == job.device);

@@ -28,37 +28,67 @@ pub(super) fn look_at_next_growth() {
     SPENT.iter().for_each(|spent| spent.0.store(CREDIT_BYTES, Relaxed));
 }
 
-/// How a call makes a file larger.
+/// How a call makes a file larger. Two plain numbers, so that it travels in registers.
 #[derive(Clone, Copy)]
-pub(super) enum Growth {
+pub(super) struct Growth {
+    offset: i64,
+    bytes: u64,
+}
+
+impl Growth {
+    const AT_POSITION: i64 = -1;
+    const SPARSE: i64 = -2;
+
     /// To this length, with holes.
-    Length(u64),
-    /// By backing this many bytes from an offset, or from the file's position.
-    Range(Option<u64>, u64),
+    pub(super) fn to_length(bytes: u64) -> Self {
+        Self { offset: Self::SPARSE, bytes }
+    }
+
+    /// By backing bytes at the file's position.
+    pub(super) fn by(bytes: u64) -> Self {
+        Self { offset: Self::AT_POSITION, bytes }
+    }
+
+    /// By backing bytes at `offset`, or if that is negative at the file's position.
+    pub(super) fn at(offset: i64, bytes: u64) -> Self {
+        Self { offset: offset.max(Self::AT_POSITION), bytes }
+    }
 }
 
 /// The holder counts the bytes as spent while this lasts.
 pub(super) type Grant = Option<Connection>;
 
-/// `ENOSPC` if `file` is ours and the memory is not there. Any doubt admits.
-#[inline]
-pub(super) fn admit(file: BorrowedFd, growth: Growth) -> Result<Grant> {
-    let (Growth::Length(bytes) | Growth::Range(_, bytes)) = growth;
-    let spent = &SPENT[file.as_raw_fd().unsigned_abs() as usize % SPENT.len()].0;
-    let total = spent.load(Relaxed).saturating_add(bytes);
+/// Books `growth`, if that is small enough to go without a look.
+#[inline(always)]
+pub(super) fn is_within_credit(file: BorrowedFd, growth: Growth) -> bool {
+    let total = spent_on(file).load(Relaxed).saturating_add(growth.bytes);
     if total <= CREDIT_BYTES {
-        spent.store(total, Relaxed);
+        spent_on(file).store(total, Relaxed);
+    }
+    total <= CREDIT_BYTES
+}
+
+#[inline(always)]
+fn spent_on(file: BorrowedFd) -> &'static AtomicU64 {
+    &SPENT[file.as_raw_fd().unsigned_abs() as usize % SPENT.len()].0
+}
+
+/// `ENOSPC` if `file` is ours and the memory is not there. Any doubt admits.
+#[cold]
+#[inline(never)]
+pub(super) fn admit(file: BorrowedFd, growth: Growth) -> Result<Grant> {
+    if is_within_credit(file, growth) {
         return Ok(None);
     }
     let grant = job::current().map_or(Ok(None), |job| ask(job, file, growth));
-    spent.store(if grant.is_ok() { 0 } else { CREDIT_BYTES }, Relaxed);
+    spent_on(file).store(if grant.is_ok() { 0 } else { CREDIT_BYTES }, Relaxed);
     grant
 }
 
 #[inline(never)]
 fn ask(job: &Job, file: BorrowedFd, growth: Growth) -> Result<Grant> {
     let Some((handle, bytes)) = new_bytes(file, growth) else { return Ok(None) };
-    let request = Request::Admit { bytes, is_backing: matches!(growth, Growth::Range(..)) };
+    let request = Request::Admit { bytes, is_backing: growth.offset != Growth::SPARSE };
     for _ in 0..MAX_PAUSES {
         match job.ask(request, &[handle.as_fd()]) {
             // It depends on calls that others are in the middle of.
@@ -77,14 +107,14 @@ fn new_bytes(file: BorrowedFd, growth: Growth) -> Option<(rustix::fd::OwnedFd, u
     let flags = fs::fcntl_getfl(file).ok()?;
     let length = u64::try_from(status.st_size).ok()?;
     let backed = u64::try_from(status.st_blocks).ok()?.saturating_mul(512);
-    let bytes = match growth {
+    let bytes = match growth.offset {
         _ if !flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::PATH) => 0,
-        Growth::Length(wanted) if wanted <= length => 0,
-        Growth::Length(wanted) => wanted.saturating_sub(backed),
-        Growth::Range(None, bytes) if flags.contains(OFlags::APPEND) => bytes,
-        Growth::Range(offset, bytes) => {
-            let end = offset.or_else(|| fs::tell(file).ok())?.saturating_add(bytes);
-            bytes.min(end.max(length).saturating_sub(backed))
+        Growth::SPARSE if growth.bytes <= length => 0,
+        Growth::SPARSE => growth.bytes.saturating_sub(backed),
+        Growth::AT_POSITION if flags.contains(OFlags::APPEND) => growth.bytes,
+        offset => {
+            let start = u64::try_from(offset).or_else(|_| fs::tell(file)).ok()?;
+            growth.bytes.min(start.saturating_add(growth.bytes).max(length).saturating_sub(backed))
         }
     };
     let path = Some(files::path_to(file)).filter(|_| bytes > 0)?;

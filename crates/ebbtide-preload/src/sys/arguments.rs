@@ -101,6 +101,19 @@ impl<'a> At<'a> {
         unsafe { self.1.0.cast::<u8>().read() == b'/' }
     }
 
+    /// The path's first bytes, and zeros past its end.
+    #[inline(always)]
+    pub(crate) fn path_head(self) -> [u8; 4] {
+        let after = |byte, index| {
+            // SAFETY: each is read only if the one before it is not the string's NUL.
+            if byte == 0 { 0 } else { unsafe { self.1.0.cast::<u8>().add(index).read() } }
+        };
+        let first = after(1, 0);
+        let second = after(first, 1);
+        let third = after(second, 2);
+        [first, second, third, after(third, 3)]
+    }
+
     #[inline]
     pub(crate) fn path_contains(self, part: &CStr) -> bool {
         // SAFETY: both are C strings.

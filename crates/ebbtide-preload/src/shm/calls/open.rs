@@ -67,7 +67,7 @@ fn inside<'a>(folder: Fd<'a>, path: Str<'a>) -> Option<(&'static Job, At<'a>)> {
     job::current().zip(At::new(folder, path)).filter(|(job, at)| region::may_hold(job, *at))
 }
 
-#[inline]
+#[inline(always)]
 fn opening<R: Outcome>(
     folder: Fd,
     path: Str,
@@ -79,14 +79,17 @@ fn opening<R: Outcome>(
         return call(path, flags);
     };
     let has = |all: c_int| flags & all == all;
-    let is_near = region::may_hold(job, at);
+    let is_near = match flags & (libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH) {
+        0 => region::may_hold_plainly(job, at),
+        _ => region::may_hold(job, at),
+    };
     let creates = has(libc::O_CREAT) || has(libc::O_TMPFILE);
     if is_near && !creates {
         region::note_opening();
     }
     if !(is_near && (creates || has(libc::O_PATH | libc::O_NOFOLLOW))) {
         let outcome = call(path, flags);
-        if !outcome.error().is_some_and(|error| may_be_marker(job, at, error)) {
+        if !outcome.error().is_some_and(|error| may_be_marker(error, || is_near)) {
             return outcome;
         }
     }

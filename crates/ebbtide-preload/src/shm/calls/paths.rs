@@ -9,6 +9,7 @@ use rustix::io::{Errno, Result};
 use super::through::{looking_first, may_be_marker};
 use crate::shm::files::{self, Found, Held};
 use crate::shm::job::{self, Job};
+use crate::shm::region;
 use crate::sys::arguments::{At, Fd, Opaque, Outcome, Str};
 use crate::sys::interpose::interpose;
 use crate::sys::text::PathText;
@@ -43,7 +44,7 @@ interpose! {
         if let Some(error) = outcome.error()
             && let Some((job, (from, to))) = job::current().zip(At::new(folder, path).zip(At::new(new_folder, new_path)))
             && flags & (libc::AT_SYMLINK_FOLLOW | libc::AT_EMPTY_PATH) != 0
-            && (error == Errno::XDEV || may_be_marker(job, from, error))
+            && (error == Errno::XDEV || may_be_marker(error, || region::may_hold(job, from)))
             && let Some(linked) = link(job, from, to)
         {
             return linked.map_or_else(Outcome::fail, |()| 0);
@@ -59,7 +60,7 @@ fn no_link(_: &Held, _: Str) -> isize {
 #[inline]
 fn canonical(path: Str, out: Opaque, call: impl Fn() -> Opaque) -> Opaque {
     let at = job::current().zip(At::new(Fd::CWD, path));
-    let is_near = |(job, at): &(&Job, At)| crate::shm::region::may_hold(job, *at);
+    let is_near = |(job, at): &(&Job, At)| region::may_hold(job, *at);
     // musl's would succeed, with the memory file's label.
     let ours = at.filter(is_near).and_then(|(job, at)| path_of_marker(job, at, out));
     ours.unwrap_or_else(call)

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::through::looking_first;
 use crate::shm::files::{self, Held};
 use crate::shm::job;
-use crate::shm::room::{self, Growth};
+use crate::shm::room::{self, Grant, Growth};
 use crate::sys::arguments::{Buffers, Fd, Opaque, Outcome, Str, Stream};
 use crate::sys::interpose::interpose;
 
@@ -19,38 +19,38 @@ const COUNTED_FROM_BYTES: usize = 1024;
 
 interpose! {
     [ftruncate ftruncate64] (file: Fd, length: i64) -> c_int, |real| {
-        growing(file, Growth::Length(unsigned(length)), || real(file, length))
+        growing(file, Growth::to_length(unsigned(length)), || real(file, length))
     }
     [truncate truncate64] (path: Str, length: i64) -> c_int, |real| {
-        let growth = Growth::Length(unsigned(length));
+        let growth = Growth::to_length(unsigned(length));
         let on_file = |held: &Held, file: Str| growing(held.file.as_fd().into(), growth, || real(file, length));
         looking_first((Fd::CWD, path), true, on_file, || real(path, length))
     }
     [fallocate fallocate64] (file: Fd, mode: c_int, offset: i64, bytes: i64) -> c_int, |real| {
         let backed = if mode & !libc::FALLOC_FL_KEEP_SIZE == 0 { unsigned(bytes) } else { 0 };
-        growing(file, at(offset, backed), || real(file, mode, offset, bytes))
+        growing(file, Growth::at(offset, backed), || real(file, mode, offset, bytes))
     }
     [posix_fallocate posix_fallocate64] (file: Fd, offset: i64, bytes: i64) -> c_int, |real| {
-        match file.get().map(|file| room::admit(file, at(offset, unsigned(bytes)))) {
+        match file.get().map(|file| room::admit(file, Growth::at(offset, unsigned(bytes)))) {
             Some(Err(error)) => error.raw_os_error(),
             _grant => real(file, offset, bytes),
         }
     }
 
     [write] (file: Fd, data: Opaque, bytes: usize) -> isize, |real| {
-        growing(file, Growth::Range(None, bytes as u64), || real(file, data, bytes))
+        growing(file, Growth::by(bytes as u64), || real(file, data, bytes))
     }
     [pwrite pwrite64] (file: Fd, data: Opaque, bytes: usize, offset: i64) -> isize, |real| {
-        growing(file, at(offset, bytes as u64), || real(file, data, bytes, offset))
+        growing(file, Growth::at(offset, bytes as u64), || real(file, data, bytes, offset))
     }
     [writev] (file: Fd, data: Buffers, count: c_int) -> isize, |real| {
-        growing(file, Growth::Range(None, data.total_bytes(count)), || real(file, data, count))
+        growing(file, Growth::by(data.total_bytes(count)), || real(file, data, count))
     }
     [pwritev pwritev64] (file: Fd, data: Buffers, count: c_int, offset: i64) -> isize, |real| {
-        growing(file, at(offset, data.total_bytes(count)), || real(file, data, count, offset))
+        growing(file, Growth::at(offset, data.total_bytes(count)), || real(file, data, count, offset))
     }
     [pwritev2 pwritev64v2] (file: Fd, data: Buffers, count: c_int, offset: i64, flags: c_int) -> isize, |real| {
-        growing(file, at(offset, data.total_bytes(count)), || real(file, data, count, offset, flags))
+        growing(file, Growth::at(offset, data.total_bytes(count)), || real(file, data, count, offset, flags))
     }
     [fwrite fwrite_unlocked] (data: Opaque, size: usize, count: usize, stream: Stream) -> usize, |real| {
         match size.wrapping_mul(count) {
@@ -67,7 +67,7 @@ interpose! {
     }
     [splice] (source: Fd, from: Opaque, file: Fd, to: Opaque, bytes: usize, flags: c_uint) -> isize, |real| {
         // One end is a pipe, which bounds what a call can move.
-        let growth = Growth::Range(None, bytes.min(1 << 20) as u64);
+        let growth = Growth::by(bytes.min(1 << 20) as u64);
         growing(file, growth, || real(source, from, file, to, bytes, flags))
     }
 }
@@ -77,22 +77,26 @@ fn unsigned(figure: i64) -> u64 {
     figure.try_into().unwrap_or(0)
 }
 
-fn at(offset: i64, bytes: u64) -> Growth {
-    Growth::Range(offset.try_into().ok(), bytes)
-}
-
-#[inline]
-fn growing<R: Outcome>(file: Fd, growth: Growth, call: impl FnOnce() -> R) -> R {
-    match file.get().map(|file| room::admit(file, growth)) {
-        Some(Err(error)) => R::fail(error),
-        _grant => call(),
+/// The usual way ends in a jump to the real function: a return just after a system call is slow.
+#[inline(always)]
+fn growing<R: Outcome>(file: Fd, growth: Growth, call: impl Fn() -> R) -> R {
+    match file.get() {
+        Some(file) if !room::is_within_credit(file, growth) => match room::admit(file, growth) {
+            Ok(grant) => (call(), release(grant)).0,
+            Err(error) => R::fail(error),
+        },
+        _ => call(),
     }
 }
+
+/// Takes it by value, so that the caller needs no room on its stack.
+#[inline(never)]
+fn release(_: Grant) {}
 
 #[inline(never)]
 fn streaming(stream: Stream, bytes: usize, call: &dyn Fn() -> usize) -> usize {
     let file = stream.descriptor().get();
-    match file.map(|file| room::admit(file, Growth::Range(None, bytes as u64))) {
+    match file.map(|file| room::admit(file, Growth::by(bytes as u64))) {
         Some(Err(error)) => {
             stream.mark_failed();
             usize::fail(error)
@@ -102,7 +106,7 @@ fn streaming(stream: Stream, bytes: usize, call: &dyn Fn() -> usize) -> usize {
 }
 
 fn copying(file: Fd, bytes: usize, call: &dyn Fn(usize) -> isize) -> isize {
-    let step = |bytes: usize| growing(file, Growth::Range(None, bytes as u64), || call(bytes));
+    let step = |bytes: usize| growing(file, Growth::by(bytes as u64), || call(bytes));
     if bytes <= COPY_STEP_BYTES {
         return step(bytes);
     }

@@ -10,6 +10,7 @@ use super::through::may_be_marker;
 use crate::shm::files::{self, Found};
 use crate::shm::job::{self, Job};
 use crate::shm::names::DRAFT_PREFIX;
+use crate::shm::region;
 use crate::sys::arguments::{At, Fd, Listing, Out, Outcome, Str};
 use crate::sys::interpose::interpose;
 
@@ -156,7 +157,9 @@ fn by_path(
     let Some(job) = job::current() else { return outcome };
     let at = At::new(folder, path);
     let is_suspect = match outcome.error() {
-        Some(error) => at.is_some_and(|at| may_be_marker(job, at, error)),
+        Some(error) => {
+            at.is_some_and(|at| may_be_marker(error, || region::may_hold_plainly(job, at)))
+        }
         None => match out.summary() {
             Some((libc::S_IFLNK, _, device)) => Some(device) == job.device,
             Some((kind, names, _)) => kind == libc::S_IFREG && names == 0,
@@ -207,7 +210,7 @@ fn look_again(
 /// Whether a link that `readdir` found is to be returned. A marker is, as a regular file.
 #[inline(never)]
 fn is_shown(folder: Fd, entry: Out<libc::dirent64>) -> bool {
-    let job = job::current().filter(|_| crate::shm::region::may_have_folder_open());
+    let job = job::current().filter(|_| region::may_have_folder_open());
     let Some((job, name)) = job.zip(entry.name_if_link()) else { return true };
     let Some(at) = At::new(folder, name.into()) else { return true };
     if name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {

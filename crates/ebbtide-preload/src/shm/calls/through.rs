@@ -3,15 +3,14 @@
 use rustix::io::Errno;
 
 use crate::shm::files::{self, Found, Held};
-use crate::shm::job::{self, Job};
+use crate::shm::job;
 use crate::shm::region;
 use crate::sys::arguments::{At, Fd, Outcome, Str};
 
 /// Whether a call that failed so may have met a marker that it could not follow.
 #[inline]
-pub(super) fn may_be_marker(job: &Job, at: At, error: Errno) -> bool {
-    matches!(error, Errno::LOOP | Errno::ACCESS)
-        || error == Errno::NOENT && region::may_hold(job, at)
+pub(super) fn may_be_marker(error: Errno, is_near: impl FnOnce() -> bool) -> bool {
+    matches!(error, Errno::LOOP | Errno::ACCESS) || error == Errno::NOENT && is_near()
 }
 
 /// For a call that follows links. It is made again, with a path to the file, if it could not.
@@ -20,7 +19,7 @@ pub(super) fn following<R: Outcome>(folder: Fd, path: Str, call: impl Fn(Str) ->
     let outcome = call(path);
     if let Some(error) = outcome.error()
         && let Some((job, at)) = job::current().zip(At::new(folder, path))
-        && may_be_marker(job, at, error)
+        && may_be_marker(error, || region::may_hold_plainly(job, at))
     {
         let on_file = |held: &Held| call(files::path_to(&held.file).c_str().into());
         return on_found(files::find(job, at, true), &on_file, &|| call(path));
