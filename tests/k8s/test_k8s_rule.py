@@ -1,5 +1,7 @@
 """Which containers get the mount, in each kind of object."""
 
+import re
+
 import pytest
 
 from manifests import (
@@ -99,7 +101,9 @@ def test_what_only_looks_like_a_workload_passes_through():
         ["a", "list"],
     )
     result = k8s("patch", text=text)
-    assert (result.stdout, result.stderr) == (text, "<stdin>: left alone: it holds no workload\n")
+    named = re.findall(r": ([^:]*): not checked", result.stderr)
+    assert (result.stdout, named) == (text, ["Prometheus/x", "Pod/x", "no kind"])
+    assert k8s("patch", text="[a]").stderr == "<stdin>: left alone: it holds no workload\n"
 
 
 RAY = {"headGroupSpec": {"template": {"spec": spec()}}}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::processes::Process;
 use crate::segments::Segment;
-use crate::totals::{Enclosure, Totals};
+use crate::totals::{EnclosingCgroup, Totals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Category {
@@ -120,7 +120,7 @@ impl Account {
     /// The kernel does not say which cgroup pays for a file. Likeliest are the files that only
     /// its processes hold, then those that they share, then any unheld ones that fit.
     pub(crate) fn of_cgroup(
-        cgroup: &Enclosure,
+        cgroup: &EnclosingCgroup,
         machine: &Self,
         processes: &[Process],
         segments: &[Segment],

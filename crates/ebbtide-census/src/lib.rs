@@ -37,7 +37,7 @@ use mounts::Mounts;
 pub use processes::Process;
 use reader::Device;
 pub use segments::{Kind, Place, Segment};
-use totals::Enclosure;
+use totals::EnclosingCgroup;
 pub use totals::{Swap, Totals};
 
 #[derive(Debug)]
@@ -85,10 +85,10 @@ impl Census {
 
         let (totals, available_bytes) = Totals::of_machine(&proc)?;
         let machine = Account::of_machine(totals, &processes, &segments);
-        let cgroup = Enclosure::find(root).map(|enclosure| CgroupAccount {
-            account: Account::of_cgroup(&enclosure, &machine, &processes, &segments),
-            directory: enclosure.directory,
-            limit_bytes: enclosure.limit_bytes,
+        let cgroup = EnclosingCgroup::find(root).map(|cgroup| CgroupAccount {
+            account: Account::of_cgroup(&cgroup, &machine, &processes, &segments),
+            directory: cgroup.directory,
+            limit_bytes: cgroup.limit_bytes,
         });
         let outermost_cgroup = Totals::of_outermost_cgroup(root);
         Ok(Self { machine, cgroup, processes, segments, available_bytes, outermost_cgroup, unseen })

@@ -117,7 +117,7 @@ fn free_on_cpu_lists(proc: &Path) -> u64 {
 }
 
 /// The cgroup to report on.
-pub(crate) struct Enclosure {
+pub(crate) struct EnclosingCgroup {
     pub directory: PathBuf,
     pub limit_bytes: Option<u64>,
     pub totals: Totals,
@@ -125,7 +125,7 @@ pub(crate) struct Enclosure {
     pub pids: BTreeSet<u32>,
 }
 
-impl Enclosure {
+impl EnclosingCgroup {
     pub(crate) fn find(root: &Path) -> Option<Self> {
         let chain = Cgroup::with_ancestors(root);
         let cgroup = chain

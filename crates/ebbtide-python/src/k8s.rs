@@ -22,7 +22,7 @@ pub(crate) fn plan_shm(
 fn plan(manifest: &str, containers: Vec<String>, size: Option<&str>) -> Result<String, String> {
     let rule = Rule { containers, size_limit: size.map(str::parse).transpose()? };
     let data = serde_json::from_str(manifest).map_err(|error| format!("bad manifest: {error}"))?;
-    let plan = rule.plan_fragment(&data).map_err(describe)?;
+    let plan = rule.for_fragment(&data).map_err(describe)?;
     rule.expect_matched(&plan.matched)?;
     let remarks = plan
         .remarks

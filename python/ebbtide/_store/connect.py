@@ -55,7 +55,7 @@ def join(socket: str | bytes | os.PathLike[str] | None, timeout: float = 10.0) -
     """The store at `socket`, or else the job's own."""
     path = None if socket is None else os.fsencode(socket)
     if path is not None and (not path or b"\0" in path):
-        raise InvalidInput(f"{socket!r} is not a socket's path")
+        raise InvalidInput(f"{socket!r:.200} is not a socket's path")
     return _native.connect(path, job.launcher(), timeout)
 
 
@@ -67,7 +67,9 @@ def size_text(size: Any) -> str | None:
     try:
         return str(operator.index(size))
     except TypeError:
-        raise InvalidInput(f"{size!r} is not a size. Give bytes, or text like '512MiB'.") from None
+        raise InvalidInput(
+            f"{size!r:.200} is not a size. Give bytes, or text like '512MiB'."
+        ) from None
 
 
 def default_store() -> Store:

@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::failure::Failure;
 use crate::output::print_json;
-use crate::survey::monitor::{Monitor, Scope};
+use crate::survey::monitor::{Monitor, Selection};
 use crate::views::text::Page;
 use crate::views::web::{self, Endpoint};
 use crate::views::{self, terminal};
@@ -25,8 +25,8 @@ pub(super) fn top(Options { json, http }: Options) -> Result<(), Failure> {
     if let Some(endpoint) = http {
         return web::serve_everything(&endpoint);
     }
-    let mut monitor = Monitor::start(Scope::Everything)?;
-    monitor.inspect();
+    let mut monitor = Monitor::start(Selection::Everything)?;
+    monitor.update_all();
     if json {
         let mut report = views::json::memory(&monitor.survey);
         report["stores"] = views::json::stores(&monitor.survey);

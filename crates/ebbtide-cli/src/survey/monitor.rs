@@ -19,7 +19,7 @@ const LONGEST_CENSUS_REST: Duration = Duration::from_secs(60);
 const LONGEST_STORE_REST: Duration = Duration::from_secs(3);
 
 /// Which stores to follow.
-pub(crate) enum Scope {
+pub(crate) enum Selection {
     Everything,
     /// The tenants of the store that this process keeps.
     Own,
@@ -28,7 +28,7 @@ pub(crate) enum Scope {
 
 pub(crate) struct Monitor {
     pub survey: Survey,
-    scope: Scope,
+    selection: Selection,
     listening: BTreeMap<u64, String>,
     /// Whether a store has come or gone since the census.
     is_census_outdated: bool,
@@ -40,14 +40,14 @@ pub(crate) struct Monitor {
 }
 
 impl Monitor {
-    pub(crate) fn start(scope: Scope) -> Result<Self, Failure> {
+    pub(crate) fn start(selection: Selection) -> Result<Self, Failure> {
         let (listening, mut census) = (listening_stores(), Pace::new(LONGEST_CENSUS_REST));
         let survey = Survey { census: census.time(take_census)?, stores: Vec::new() };
         let [sockets, stats, inventories] = [LONGEST_STORE_REST; 3].map(Pace::new);
         let (is_census_outdated, census_at) = (false, Instant::now());
         let mut monitor = Self {
             survey,
-            scope,
+            selection,
             listening,
             is_census_outdated,
             census_at,
@@ -66,13 +66,13 @@ impl Monitor {
 
     /// Whether the stores that it was started for all answer.
     pub(crate) fn is_healthy(&self) -> bool {
-        matches!(self.scope, Scope::Everything)
+        matches!(self.selection, Selection::Everything)
             || self.survey.followed().next().is_some()
                 && self.survey.followed().all(|store| store.stats.is_ok())
     }
 
     /// Notices new stores, and updates the statistics of those that are followed.
-    pub(crate) fn glance(&mut self) {
+    pub(crate) fn update_stats(&mut self) {
         if self.sockets.is_due() {
             let listening = self.sockets.time(listening_stores);
             // Only a census finds a served store's path. Those come seldom, and jobs' stores often.
@@ -81,7 +81,8 @@ impl Monitor {
                 served.map(|(inode, _)| *inode).collect()
             };
             // The dashboard of `serve` may look just as its socket is being given its name.
-            let is_early = matches!(self.scope, Scope::Own) && self.survey.followed().count() == 0;
+            let is_early =
+                matches!(self.selection, Selection::Own) && self.survey.followed().count() == 0;
             if served(&listening) != served(&self.listening)
                 || (is_early && self.census.is_rested())
             {
@@ -102,16 +103,16 @@ impl Monitor {
     }
 
     /// Updates the census as well.
-    pub(crate) fn look(&mut self) {
+    pub(crate) fn update_census(&mut self) {
         if self.census.is_due() || (self.is_census_outdated && self.census.is_rested()) {
             self.retake_census();
         }
-        self.glance();
+        self.update_stats();
     }
 
     /// Updates the lists of members and objects as well.
-    pub(crate) fn inspect(&mut self) {
-        self.look();
+    pub(crate) fn update_all(&mut self) {
+        self.update_census();
         if self.inventories.is_due() {
             self.inventories.time(|| {
                 for store in &mut self.survey.stores {
@@ -153,13 +154,13 @@ impl Monitor {
     fn follow_stores(&mut self) {
         let mut stores = find_stores(&self.survey.census);
         for store in &mut stores {
-            store.is_followed = match &self.scope {
-                Scope::Everything => true,
-                Scope::Own => store.keeper_pid == Some(std::process::id()),
-                Scope::One(_) => false,
+            store.is_followed = match &self.selection {
+                Selection::Everything => true,
+                Selection::Own => store.keeper_pid == Some(std::process::id()),
+                Selection::One(_) => false,
             };
         }
-        if let Scope::One(address) = &self.scope {
+        if let Selection::One(address) = &self.selection {
             let store = find_or_add(&mut stores, address);
             store.use_secret_of(address);
             (store.is_followed, store.is_named) = (true, true);

@@ -91,7 +91,7 @@ impl Rule {
     }
 
     /// Also takes a bare pod spec or template, and an object without a `kind`.
-    pub fn plan_fragment(&self, data: &Value) -> Result<Changes, Malformed> {
+    pub fn for_fragment(&self, data: &Value) -> Result<Changes, Malformed> {
         let (data, mut search) = (Node::from(data), Search::default());
         search.fragment(&Place::root(&data))?;
         self.changes(search, false)

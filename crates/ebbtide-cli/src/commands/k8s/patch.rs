@@ -40,9 +40,8 @@ pub(super) fn patch(paths: &[PathBuf], rule: &Rule, output: Output) -> Result<()
             is_refused = true;
             continue;
         };
-        if report.remarks.is_empty() {
+        if report.remarks.is_empty() && report.unknown.is_empty() {
             account += &(input.tell("left alone: it holds no workload") + "\n");
-            continue;
         }
         let remarks = report.remarks.iter().chain(&report.unknown);
         account.extend(remarks.map(|(line, remark)| input.cite(*line, remark) + "\n"));

@@ -39,9 +39,9 @@ pub(crate) fn watch(monitor: &mut Monitor) -> io::Result<()> {
         }
         let is_due = next_update <= Instant::now();
         match Page::ALL[tab] {
-            Page::Memory if is_due => monitor.look(),
+            Page::Memory if is_due => monitor.update_census(),
             Page::Memory => {}
-            Page::Processes | Page::Objects => monitor.inspect(),
+            Page::Processes | Page::Objects => monitor.update_all(),
         }
         if is_due {
             next_update = Instant::now() + INTERVAL;

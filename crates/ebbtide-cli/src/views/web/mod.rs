@@ -20,7 +20,7 @@ use timeline::Timeline;
 use super::metrics;
 use crate::failure::Failure;
 use crate::output::say;
-use crate::survey::monitor::{INTERVAL, Monitor, Scope};
+use crate::survey::monitor::{INTERVAL, Monitor, Selection};
 
 /// How soon the port is free again after a job.
 const EXIT_POLL: Duration = Duration::from_millis(100);
@@ -32,13 +32,13 @@ struct State {
 
 /// For `top`. Returns only if it cannot start.
 pub(crate) fn serve_everything(endpoint: &Endpoint) -> Result<(), Failure> {
-    serve(&endpoint.bind()?, endpoint, Scope::Everything)
+    serve(&endpoint.bind()?, endpoint, Selection::Everything)
 }
 
 /// For `serve`, with which it ends.
 pub(crate) fn serve_own_store(endpoint: Endpoint) -> Result<(), Failure> {
     let listener = endpoint.bind()?;
-    let work = move || serve(&listener, &endpoint, Scope::Own).map_err(say);
+    let work = move || serve(&listener, &endpoint, Selection::Own).map_err(say);
     thread::Builder::new().name("dashboard".into()).spawn(work).map(drop).map_err(cannot_start)
 }
 
@@ -48,12 +48,12 @@ pub(crate) fn serve_job(endpoint: &Endpoint, store: Address) -> Result<(), Failu
     let (listener, program) = (endpoint.bind()?, ProcessId::current());
     let work = || {
         let _ = rustix::thread::set_name(c"ebbtide-http");
-        let (Ok(listener), endpoint, scope) =
-            (listener.try_clone(), endpoint.clone(), Scope::One(store.clone()))
+        let (Ok(listener), endpoint, selection) =
+            (listener.try_clone(), endpoint.clone(), Selection::One(store.clone()))
         else {
             return;
         };
-        thread::spawn(move || serve(&listener, &endpoint, scope).is_ok());
+        thread::spawn(move || serve(&listener, &endpoint, selection).is_ok());
         while program.is_running()
             || (matches!(store, Address::Private(_)) && observe(&store).is_ok())
         {
@@ -67,14 +67,14 @@ fn cannot_start(source: io::Error) -> Failure {
     ebbtide::Error::System { action: "start the dashboard", source }.into()
 }
 
-fn serve(listener: &TcpListener, endpoint: &Endpoint, scope: Scope) -> Result<(), Failure> {
+fn serve(listener: &TcpListener, endpoint: &Endpoint, selection: Selection) -> Result<(), Failure> {
     let state =
-        Mutex::new(State { monitor: Monitor::start(scope)?, timeline: Timeline::default() });
+        Mutex::new(State { monitor: Monitor::start(selection)?, timeline: Timeline::default() });
     thread::scope(|threads| {
         let record = || loop {
             let mut state = lock(&state);
             let State { monitor, timeline } = &mut *state;
-            monitor.glance();
+            monitor.update_stats();
             timeline.record(&monitor.survey);
             drop(state);
             thread::sleep(INTERVAL);
@@ -99,12 +99,12 @@ fn respond(path: &str, state: &Mutex<State>) -> Option<Response> {
             if path == "/rescan.json" {
                 state.monitor.rescan();
             }
-            state.monitor.inspect();
+            state.monitor.update_all();
             ("application/json", snapshot::to_json(&state.monitor, &state.timeline).to_string())
         }
         "/metrics" => {
             let monitor = &mut lock(state).monitor;
-            monitor.look();
+            monitor.update_census();
             (
                 "text/plain; version=0.0.4",
                 metrics::exposition(&monitor.survey, monitor.census_age()),
