@@ -224,6 +224,10 @@ def test_kustomize_overlays_are_left_alone(tmp_path):
     assert load((tmp_path / "prod/whole.yaml").read_text()) == [PATCHED]
     assert "a patch to another" in k8s("check", "new.yaml", cwd=tmp_path / "prod/deep").stderr
 
+    (tmp_path / "prod/kustomization.yaml").write_text("patches: [")
+    unsure = k8s("patch", "--in-place", tmp_path / "prod/old.yaml", check=False)
+    assert unsure.returncode == 2 and "cannot tell which files are overlays" in unsure.stderr
+
 
 @pytest.mark.parametrize("shape", ["pods", "scalars"])
 def test_a_large_file_fits_a_small_job(tmp_path, shape):

@@ -56,6 +56,12 @@ def stack():
         yield stack
 
 
+def sparse(directory, nbytes):
+    with open(directory / "sparse", "wb") as file:
+        file.truncate(nbytes)
+    return file.name
+
+
 def stats(socket):
     return json.loads(run([EBBTIDE, "stats", "--json", "--socket", socket]).stdout)
 
@@ -121,6 +127,8 @@ def test_spilling_cut_lists_a_phone_and_a_stopped_server(stack, tmp_path):
     stack.enter_context(holding(fill, path))
     page.expect("#omission", "only the largest 80 of its 100 objects")
     page.expect("#objects", "75 more")
+    run([EBBTIDE, "put", "--socket", path, "huge", sparse(tmp_path, 128 * MIB)], check=False)
+    page.expect("#stores", "refusals")
     assert all("spilled" in page.text(part) for part in ["#now", "#stores"])
     assert "…" in page.text("#objects") and "disk" in page.text("#objects")
     page.expect("#memory", f"{other}: 160 MiB live")

@@ -80,7 +80,8 @@ pub(super) fn gather(paths: &[PathBuf]) -> Result<Vec<Input>, Failure> {
             false => files.push(path.clone()),
         }
     }
-    let overlays = overlays::around(files.iter().map(PathBuf::as_path).filter(|f| !is_standard(f)));
+    let overlays =
+        overlays::around(files.iter().map(PathBuf::as_path).filter(|f| !is_standard(f)))?;
     let mut seen = HashSet::new();
     let inputs = files.into_iter().filter_map(|path| {
         if is_standard(&path) {

@@ -108,9 +108,10 @@ function drawStores() {
   const chosen = stores.find(({ socket }) => socket === chosenSocket) ?? stores[0];
   chosenSocket = chosen?.socket;
   const bytes = (key) => [key, (stats) => stats[`${key}_bytes`], size];
-  const count = (key) => [key, (stats) => stats[key], String];
+  const count = (key, heading = key) => [heading, (stats) => stats[key], String];
   const isInUse = ([, figure]) => stores.some(({ stats }) => stats && figure(stats));
-  const rare = [bytes("spilled"), bytes("reserve")].filter(isInUse);
+  const contention = [count("waiters"), count("refusals"), count("spill_errors", "spill errors")];
+  const rare = [bytes("spilled"), bytes("reserve"), ...contention].filter(isInUse);
   const figures = [bytes("live"), bytes("warm"), bytes("limit"), count("objects"), ...rare];
   const row = ({ socket, tenant, stats, trouble, age }) => {
     const attributes = { id: `store ${socket}`, "data-socket": socket, "aria-expanded": socket === chosenSocket };
