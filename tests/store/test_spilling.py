@@ -207,7 +207,7 @@ def test_a_waiting_receiver_does_not_keep_the_message_that_another_won(store):
     assert was_freed and sorted(r.result() for r in receivers) == [0, 10 * MIB // 8]
 
 
-def test_batches_in_a_frameworks_pipe_stay_off_the_disk():
+def test_batches_in_a_frameworks_pipe_stay_off_the_disk(tmp_path):
     source = """
         import ebbtide, multiprocessing, numpy as np, support
         store, queue = ebbtide.connect(), multiprocessing.SimpleQueue()
@@ -218,8 +218,18 @@ def test_batches_in_a_frameworks_pipe_stay_off_the_disk():
         support.kill_keeper(store)
         assert all((queue.get() == number).all() for number in range(4))
     """
-    place = [*boxed(), "env", "--chdir", "/dev/shm"]
-    prefix = [*place, EBBTIDE, "run", "--limit", "16MiB", "--spill-dir", "relative", "--"]
+    prefix = [
+        "env",
+        "--chdir",
+        tmp_path,
+        EBBTIDE,
+        "run",
+        "--limit",
+        "16MiB",
+        "--spill-dir",
+        "relative",
+        "--",
+    ]
     paths = {"PYTHONPATH": str(Path(__file__).parent.parent)}
     assert python(source, prefix=prefix, env=paths, timeout=PATIENCE).stderr == ""
 

@@ -24,6 +24,12 @@ def has_flat_bytes(dtype: np.dtype[Any]) -> bool:
     return not dtype.hasobject and dtype.itemsize > 0 and getattr(type(dtype), "_legacy", True)
 
 
+def is_number(dtype: np.dtype[Any]) -> bool:
+    """Whether its character says all about a dtype. One that was unpickled is not built in."""
+    is_bare = dtype.isbuiltin == 1 or (dtype.isnative and not (dtype.metadata or dtype.fields))
+    return is_bare and dtype.kind in "biufc"
+
+
 def reserved_memory(array: Any) -> Buffer | None:
     """The memory from `Lane.reserve` that an array covers exactly."""
     base = array.base
@@ -41,7 +47,7 @@ def reduce_array(array: Any, packer: Packer) -> Any:
     if not packer.takes_arrays:
         return NotImplemented
     dtype, flags = array.dtype, array.flags
-    is_plain = dtype.isbuiltin == 1 and dtype.kind in "biufc" and flags.c_contiguous
+    is_plain = is_number(dtype) and flags.c_contiguous
     is_writable = flags.num & (_WRITABLE | _WARNS_ON_WRITE) == _WRITABLE
     if is_plain and is_writable:
         if array.nbytes < packer.min_array_bytes:

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import Any
 
-from ebbtide._codec import table, views
+from ebbtide._codec import arrays, table, views
 from ebbtide._codec.packer import Call, Reducer
 from ebbtide._errors import Error
 from ebbtide._process import notices
@@ -50,8 +50,7 @@ class _LokyParcel(Parcel):
         if stock is None or type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
             return super().reduce(value, reducer)
         memmapping = sys.modules[_MEMMAPPING]
-        is_plain = value.dtype.isbuiltin == 1 and value.dtype.kind in "biufc"
-        if not is_plain or memmapping._get_backing_memmap(value) is not None:
+        if not arrays.is_number(value.dtype) or memmapping._get_backing_memmap(value) is not None:
             return NotImplemented
         if stock is memmapping.reduce_array_memmap_backward:
             return reducer(value, self)

@@ -1,6 +1,7 @@
 """P2 around a draft that is open at a fork, and a source that changes during its copy."""
 
 import contextlib
+import os
 import threading
 
 import numpy as np
@@ -35,9 +36,9 @@ def test_a_child_keeps_a_draft_as_it_was(store, fork, child_lives_on, dtype):
 
 @pytest.fixture
 def tenant(node):
-    node.write("16MiB", team={})
+    node.write("16MiB", a={"uids": [os.geteuid()]})
     with node.running():
-        yield node.join("team")
+        yield ebbtide.connect(node.socket("a"))
 
 
 def test_a_draft_survives_a_refused_name(tenant):
