@@ -107,7 +107,7 @@ def test_our_loader_class_with_no_patching(name):
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("releases", ["newest", "oldest"])
 def test_other_kinds_of_batch(name, releases):
-    need_modules("torch", "pyarrow", "multiprocess")
+    need_modules("torch", "pyarrow", "multiprocess", "ml_dtypes")
     check("kinds.py", name, True, releases=releases)
 
 

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # NumPy's flags. `broadcast_arrays` sets both, and reading `flags.writeable` then gives a warning.
 _WRITABLE, _WARNS_ON_WRITE = 0x400, 1 << 31
+# The type numbers of its own booleans, integers, floats and complex numbers.
+_NUMBERS = frozenset({*range(17), 23})
 _PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
 
 
@@ -26,8 +28,9 @@ def has_flat_bytes(dtype: np.dtype[Any]) -> bool:
 
 def is_number(dtype: np.dtype[Any]) -> bool:
     """Whether its character says all about a dtype. One that was unpickled is not built in."""
-    is_bare = dtype.isbuiltin == 1 or (dtype.isnative and not (dtype.metadata or dtype.fields))
-    return is_bare and dtype.kind in "biufc"
+    if dtype.isbuiltin != 1 and (not dtype.isnative or dtype.metadata or dtype.fields):
+        return False
+    return dtype.num in _NUMBERS
 
 
 def reserved_memory(array: Any) -> Buffer | None:
@@ -71,7 +74,8 @@ def reduce_array(array: Any, packer: Packer) -> Any:
 
 
 def _part(array: Any, packer: Packer) -> pickle.PickleBuffer:
-    return packer.part((packer.sends_in_place and reserved_memory(array)) or array)
+    is_view = packer.sends_in_place and array.base is not None
+    return packer.part((is_view and reserved_memory(array)) or array)
 
 
 def _take(array: Any, packer: Packer) -> tuple[Any, ...]:

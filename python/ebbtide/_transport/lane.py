@@ -8,7 +8,10 @@ scope only once they see that the owner has it.
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing.process
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -23,6 +26,17 @@ _WIND_DOWN_SECONDS = 0.5
 _KEEPER_HAS_EXITED = "the store's keeper has exited"
 
 _lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+# The scopes of dropped lanes that children may still read from, each with those children.
+_bequests: list[tuple[list[Scope], list[Any]]] = []
+
+
+def _drop_spent_bequests() -> None:
+    for bequest in _bequests[:]:
+        scopes, children = bequest
+        is_awaited = not multiprocessing.process._children.isdisjoint(children)  # type: ignore[attr-defined]
+        if not (is_awaited and any(scope.wind_down() for scope in scopes)):
+            with contextlib.suppress(ValueError):
+                _bequests.remove(bequest)
 
 
 class Lane:
@@ -42,7 +56,16 @@ class Lane:
         self._retired: list[Scope] = []
         self._wound_down_at = 0.0
         self._backoff = Backoff()
+        self._has_moved = False
         _lanes.add(self)
+        _drop_spent_bequests()
+
+    def __del__(self, _is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A child that only receives holds the scope that it started with, and no later one."""
+        if self._has_moved and not _is_finalizing() and self._owner_pid == os.getpid():
+            scopes = [*self._retired, *filter(None, [self._scope])]
+            _bequests.append((scopes, list(multiprocessing.process._children)))  # type: ignore[attr-defined]
+            _drop_spent_bequests()
 
     def open(self) -> None:
         """For the owner, at first. After an error, the lane tries again by itself."""
@@ -96,7 +119,7 @@ class Lane:
             self._backoff.fail()
             return None
         self._backoff.succeed()
-        self._scope = scope
+        self._scope, self._has_moved = scope, True
         return scope
 
     def _wind_down(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ebbtide import _native
 from ebbtide._codec import table, views
-from ebbtide._codec.packer import Packer, Reducer, same
+from ebbtide._codec.packer import LARGE_BYTES, Packer, Reducer, same
 from ebbtide._native import Ref
 from ebbtide._process import notices, roles
 from ebbtide._transport.lane import Lane
@@ -81,7 +81,8 @@ class Parcel(Message):
         )
         notices.count_batch(nbytes, fallback)
         if multiprocessing.parent_process() is not None:
-            _native.note_batch(nbytes, roles.is_worker())
+            # Smaller batches leave the heap alone.
+            _native.note_batch(nbytes, nbytes >= LARGE_BYTES and roles.is_worker())
         return message
 
 

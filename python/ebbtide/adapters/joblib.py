@@ -28,14 +28,12 @@ _arguments: dict[str, dict[int, tuple[weakref.ref[Any], Any]]] = {}
 
 
 class _LokyParcel(Parcel):
-    # torch does not know this pickler, so tensors go by value.
-    imitates_torch_queues = False
-
     def __init__(self, lane: Lane, reducers: dict[type, Any], pickler: Any) -> None:
         super().__init__(lane, table.PROTOCOL)
         self._given, self._pickler = reducers, table.with_table(pickler)
         self.reducers = sys.modules[_REDUCTION]._dispatch_table | reducers
-        self.takes_tensors = True
+        # torch does not know this pickler, so tensors go by value, as bytes in the pickle.
+        self.takes_tensors = False
 
     def make_pickler(self, file: Any, protocol: int, **options: Any) -> Any:
         pickler = self._pickler(file, self._given)

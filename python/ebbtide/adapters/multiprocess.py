@@ -3,7 +3,8 @@
 import sys
 from typing import Any
 
-from ebbtide._codec import table
+from ebbtide._codec import arrays, table
+from ebbtide._codec.packer import Reducer
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.parcel import Parcel
 from ebbtide.adapters import _lanes, _queues
@@ -14,15 +15,20 @@ _REDUCTION = "multiprocess.reduction"
 
 
 class _DillParcel(Parcel):
-    # torch does not know this pickler, so tensors go by value.
-    imitates_torch_queues = False
     loads = b"cdill\nloads\n"
 
     def __init__(self, lane: Lane, pickler: Any) -> None:
         super().__init__(lane, sys.modules["dill"].settings["protocol"])
         self._pickler = table.with_table(pickler)
         self.reducers = pickler._extra_reducers
-        self.takes_tensors = not any(k.__module__.startswith("torch") for k in self.reducers)
+        # torch does not know this pickler, so tensors go by value, as bytes in the pickle.
+        self.takes_tensors = False
+
+    def reduce(self, value: Any, reducer: Reducer) -> Any:
+        # Unlike pickle, dill keeps the attributes of an array's subclass.
+        if reducer is arrays.reduce_array and getattr(value, "__dict__", None):
+            return NotImplemented
+        return super().reduce(value, reducer)
 
     def make_pickler(self, *args: Any, **kwargs: Any) -> Any:
         return self._pickler(*args, **kwargs)

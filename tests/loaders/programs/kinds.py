@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 
+import ml_dtypes
 import multiprocess
 import numpy as np
 import pyarrow as pa
@@ -28,7 +29,10 @@ def subclasses(_):
 
 def built_in_shared_memory(_):
     storage = torch.zeros(1)._typed_storage()._new_shared(50_000)
-    return [torch.cat([torch.ones(25_000)] * 2, out=torch.zeros(1).new(storage))]
+    padded = torch.zeros(1).new(storage)
+    was_clean = not padded.any()
+    torch.cat([torch.ones(25_000)] * 2, out=padded)
+    return [padded, torch.tensor(was_clean)]
 
 
 def sparse_and_nested(_):
@@ -36,13 +40,16 @@ def sparse_and_nested(_):
     return [dense.to_sparse(), torch.nested.nested_tensor([dense, dense[:5]], layout=torch.jagged)]
 
 
-def load(strategy, dataset=range(2), **options):
+def load(strategy, dataset=range(24), **options):
     torch.multiprocessing.set_sharing_strategy(strategy)
-    batches = list(DataLoader(dataset, 2, num_workers=1, **options))
-    for tensor in (tensor for batch in batches for tensor in batch):
+    return [look_at(batch) for batch in DataLoader(dataset, 2, num_workers=1, **options)]
+
+
+def look_at(batch):
+    for tensor in batch:
         values = tensor._values() if tensor.is_sparse else tensor
         note_in_store(is_in_store((values.values() if tensor.is_nested else values).data_ptr()))
-    return [(describe(batch), [getattr(t, "label", None) for t in batch]) for batch in batches]
+    return describe(batch), [getattr(tensor, "label", None) for tensor in batch]
 
 
 for strategy in ("file_descriptor", "file_system"):
@@ -53,12 +60,20 @@ for strategy in ("file_descriptor", "file_system"):
     SCENARIOS[f"collated_subclasses_{strategy}"] = functools.partial(load, strategy, samples)
 
 
+class Measured(np.ndarray):
+    unit = None
+
+
 def make(_):
+    measured = np.ones(20_000).view(Measured)
+    measured.unit = "m"
     numbers = np.arange(1e5).reshape(500, 200)
     return {
         "masked": np.ma.masked_array(numbers, numbers % 3 == 0, fill_value=-1),
         "fortran masked": np.ma.masked_array(numbers.T),
         "records": np.zeros(20_000, "f4,i4").view(np.recarray),
+        "measured": measured,
+        "floats of 8 bits": np.ones(20_000, ml_dtypes.float8_e5m2),
         "table": pa.table({"x": numbers.ravel(), "text": [str(n) for n in range(100_000)]}),
         "bytes": [b"%8d" % n * 20_000 for n in range(3)],
         "bytearray": bytearray(b"ab" * 100_000),
@@ -75,7 +90,14 @@ def through_pool(package):
         (type(item).__name__, hash_of(item))
         for item in (*value.pop("bytes"), value.pop("bytearray"))
     ]
-    return describe(value), masks, masked.fill_value, table.equals(make(0)["table"]), texts
+    return (
+        describe(value),
+        value["measured"].unit,
+        masks,
+        masked.fill_value,
+        table.equals(make(0)["table"]),
+        texts,
+    )
 
 
 def hash_of(data):

@@ -90,3 +90,7 @@ def test_a_spawned_worker_with_too_few_descriptors_to_join_gets_its_tasks():
 
 def test_a_child_that_is_no_member_gets_its_messages():
     assert python(PROGRAMS / "receiver_without_descriptors.py", prefix=RUN).stdout == "0\nTrue\n"
+
+
+def test_a_message_outlives_the_owners_handle_after_a_restart():
+    assert python(PROGRAMS / "owner_drops_its_queue.py", prefix=RUN).stdout == "7\n"

@@ -46,6 +46,9 @@ def patch_new_shared(storage_type: Any) -> None:
     @functools.wraps(stock)
     def _new_shared(size: int, *, device: Any = "cpu") -> Any:
         lane = _workers_lane() if str(device) == "cpu" else None
-        return stock(size, device=device) if lane is None else _new_storage(lane, size)
+        if lane is None:
+            return stock(size, device=device)
+        # As a new file is, which a function that pads its batches may count on.
+        return _new_storage(lane, size).fill_(0)
 
     storage_type._new_shared = staticmethod(_new_shared)

@@ -86,8 +86,9 @@ impl Held {
         block_bytes: u64,
     ) -> Result<Option<Self>> {
         let mut parts = session.lock();
-        let (Ok(slot), member) = (session.slot(granted), parts.member_id()?) else {
-            return Ok(None);
+        let (slot, member) = match session.slot(granted) {
+            Err(Error::ObjectGone(_)) => return Ok(None),
+            slot => (slot?, parts.member_id()?),
         };
         if !slot.back_holds(member, futex::back) {
             return Err(Error::table_refused());

@@ -44,7 +44,7 @@ impl Dialled {
         let files = self.files.ok_or_else(|| {
             Error::AccessDenied(match address {
                 Address::Path(_) => format!(
-                    "user {} is not among the uids of the tenant at {address}, and gets statistics only",
+                    "user {} is not among the uids of the tenant at {address}, and as a client gets statistics only",
                     rustix::process::geteuid().as_raw()
                 ),
                 _ => format!("without its job's secret, {address} gives statistics only"),

@@ -138,7 +138,16 @@ impl Session {
 
     #[inline]
     pub(crate) fn slot(&self, id: ObjectId) -> Result<Slot<'_>> {
-        self.table().backed_slot(id.slot()).ok_or_else(Error::object_gone)
+        self.table().backed_slot(id.slot()).ok_or_else(|| self.why_no_slot(id))
+    }
+
+    #[cold]
+    fn why_no_slot(&self, id: ObjectId) -> Error {
+        if id.slot() < self.welcome.slots && self.table().slot(id.slot()).is_none() {
+            let source = std::io::ErrorKind::OutOfMemory.into();
+            return Error::System { action: "map the store's table (is `ulimit -v` set?)", source };
+        }
+        Error::object_gone()
     }
 
     #[inline]
