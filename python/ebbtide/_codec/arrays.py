@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     import numpy as np
 
 # NumPy's flags. `broadcast_arrays` sets both, and reading `flags.writeable` then gives a warning.
-_WRITABLE, _WARNS_ON_WRITE = 0x400, 1 << 31
+_C_ORDER, _WRITABLE, _WARNS_ON_WRITE = 0x1, 0x400, 1 << 31
+_USUAL = _C_ORDER | _WRITABLE
+_LOOKED_AT = _USUAL | _WARNS_ON_WRITE
 # The type numbers of its own booleans, integers, floats and complex numbers.
 _NUMBERS = frozenset({*range(17), 23})
 _PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
@@ -45,17 +47,15 @@ def reduce_array(array: Any, packer: Packer) -> Any:
     ndarray = sys.modules["numpy"].ndarray
     if type(array) is not ndarray:
         return _reduce_subclass(array, packer, ndarray)
-    if packer.refers_to_views:
-        return views.reduce_array(array)
     if not packer.takes_arrays:
-        return NotImplemented
+        return views.reduce_array(array) if packer.refers_to_views else NotImplemented
     dtype, flags = array.dtype, array.flags
-    is_plain = is_number(dtype) and flags.c_contiguous
-    is_writable = flags.num & (_WRITABLE | _WARNS_ON_WRITE) == _WRITABLE
-    if is_plain and is_writable:
+    bits, is_plain = flags.num, is_number(dtype)
+    if is_plain and bits & _LOOKED_AT == _USUAL:
         if array.nbytes < packer.min_array_bytes:
             return _small_array, (array.tobytes(), dtype.char, array.shape)
         return ndarray, (array.shape, dtype.char, _part(array, packer))
+    is_writable = bits & (_WRITABLE | _WARNS_ON_WRITE) == _WRITABLE
     protocol = packer.imitated_protocol
     if protocol is None:
         return _take(array, packer) if has_flat_bytes(dtype) else NotImplemented
@@ -68,7 +68,7 @@ def reduce_array(array: Any, packer: Packer) -> Any:
         # Pickling swaps the bytes of some foreign-endian arrays, and keeps some arrays read-only.
         if (dtype.isnative and (is_writable or protocol < 5)) or reserved_memory(array):
             return _take(array, packer)
-        if is_plain:
+        if is_plain and flags.c_contiguous:
             return _read_only, (Call(ndarray, *_take(array, packer)[1]),)
     return array.__reduce_ex__(protocol)
 

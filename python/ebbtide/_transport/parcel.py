@@ -34,9 +34,12 @@ class Message(Packer):
     reducers: Mapping[type, Any] = _FORKING_REDUCERS
 
     def reduce(self, value: Any, reducer: Reducer) -> Any:
-        own = self.reducers.get(kind := type(value)) or copyreg.dispatch_table.get(kind)
+        kind = type(value)
+        if kind not in self.reducers and kind not in copyreg.dispatch_table:
+            return reducer(value, self)
+        own = self.reducers.get(kind) or copyreg.dispatch_table[kind]
         # A program's own reducer stays in charge.
-        if own is None or str(getattr(own, "__module__", "")).startswith(_KNOWN_REDUCERS):
+        if str(getattr(own, "__module__", "")).startswith(_KNOWN_REDUCERS):
             return reducer(value, self)
         return NotImplemented
 
@@ -47,8 +50,8 @@ class Message(Packer):
         package = type(buffer.obj).__module__.partition(".")[0]
         return buffer.nbytes >= _SMALL_BYTES and package in _EXPORTERS
 
-    def make_pickler(self, *args: Any, **kwargs: Any) -> Any:
-        pickler = table.Pickler(*args, **kwargs)
+    def make_pickler(self, file: Any, protocol: int, buffer_callback: Any) -> Any:
+        pickler = table.Pickler(file, protocol, True, buffer_callback)
         pickler.dispatch_table = copyreg.dispatch_table | _FORKING_REDUCERS
         return pickler
 
@@ -65,14 +68,14 @@ class Parcel(Message):
     loads = b""
 
     def __init__(self, lane: Lane, protocol: int | None = None) -> None:
-        super().__init__()
+        Packer.__init__(self)
         self.lane = lane
         self.takes_tensors = lane.carries_tensors
         self.min_array_bytes = 0 if lane.keeps_pipe_empty else _SMALL_BYTES
         self.imitated_protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
 
     def pack(self, value: object) -> bytes:
-        parts = self.split(value)
+        parts = table.split(value, self, self.make_pickler)
         if len(parts) == 1 and type(parts[0]) is bytes:
             return parts[0]
         lane = self.lane

@@ -35,11 +35,11 @@ class _LokyParcel(Parcel):
         # torch does not know this pickler, so tensors go by value, as bytes in the pickle.
         self.takes_tensors = False
 
-    def make_pickler(self, file: Any, protocol: int, **options: Any) -> Any:
+    def make_pickler(self, file: Any, protocol: int, buffer_callback: Any) -> Any:
         pickler = self._pickler(file, self._given)
         # loky's constructor takes no `buffer_callback`.
         reducers = pickler.dispatch_table
-        pickle.Pickler.__init__(pickler, file, protocol, **options)
+        pickle.Pickler.__init__(pickler, file, protocol, buffer_callback=buffer_callback)
         pickler._set_dispatch_table(reducers)
         return pickler
 

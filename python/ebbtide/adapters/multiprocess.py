@@ -30,8 +30,8 @@ class _DillParcel(Parcel):
             return NotImplemented
         return super().reduce(value, reducer)
 
-    def make_pickler(self, *args: Any, **kwargs: Any) -> Any:
-        return self._pickler(*args, **kwargs)
+    def make_pickler(self, file: Any, protocol: int, buffer_callback: Any) -> Any:
+        return self._pickler(file, protocol, buffer_callback=buffer_callback)
 
 
 def _dumps(lane: Lane | None, value: object, pickler: Any) -> Any:
