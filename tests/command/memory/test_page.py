@@ -72,7 +72,8 @@ def test_stores_come_fill_stall_and_empty(stack, tmp_path):
     page.expect("#stores", "No store is running")
     first, second = tmp_path / "a.sock", tmp_path / "b.sock"
     server = stack.enter_context(serving(second, "--retain", "0"))
-    holder = stack.enter_context(holding_named(second, HOSTILE, 64 * MIB))
+    # With its header it fills whole huge pages, so no rest of one is ever warm.
+    holder = stack.enter_context(holding_named(second, HOSTILE, 64 * MIB - 4096))
     page.expect("#now", "live 64 MiB")
     bar, *parts = page.each("#machine-bar, #machine-bar > *", "e.getBoundingClientRect().width")
     assert abs(sum(parts) - bar) < 1 and len(parts) == 7
@@ -102,7 +103,7 @@ def test_stores_come_fill_stall_and_empty(stack, tmp_path):
     server.send_signal(signal.SIGCONT)
     holder.kill()
     run([EBBTIDE, "rm", "--socket", second, HOSTILE])
-    page.expect("#now", "live 0 Bwarm 0 Bunknown 0 Breturned 6")
+    page.expect("#now", "live 0 Bwarm 0 Bunknown 0 Breturned 64 MiB")
     assert all(page.each("polygon.live, polygon.returned", "e.getBBox().height > 100"))
     assert not page.each("img", "1") and not page.browser.get_log("browser")
     fetched = "return performance.getEntriesByType('resource').map((e) => e.name)"
