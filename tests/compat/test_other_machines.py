@@ -95,9 +95,9 @@ def test_a_server_that_has_left_root_can_connect_on_an_old_kernel(node):
 def test_mappings_opt_out_of_imposed_huge_pages():
     source = """
         import ebbtide, os, re
-        queue = ebbtide.Queue()
-        queue.put(__import__("numpy").ones(1 << 20))
-        received = queue.get()
+        queue, array = ebbtide.Queue(), __import__("numpy").ones(1 << 20)
+        queue.put(array)
+        received, view = queue.get(), ebbtide.get(ebbtide.put(array))
         os.fork() or os._exit(0)
         del received
         smaps = open("/proc/self/smaps").read()
