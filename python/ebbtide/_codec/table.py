@@ -10,14 +10,15 @@ from typing import Any
 from ebbtide._codec import arrays, storages, tensors
 from ebbtide._codec.packer import Packer, Reducer
 
-# By a class's top package and its name, so that nothing is imported. Subclasses are included.
+# By a class's module and name, so that nothing is imported. Subclasses are included.
 REDUCERS: dict[str, Reducer] = {
     "ebbtide.Ref": lambda ref, packer: packer.reduce_ref(ref),
     "numpy.ndarray": arrays.reduce_array,
-    "numpy.MaskedArray": arrays.reduce_masked,
+    "numpy.ma.MaskedArray": arrays.reduce_masked,
+    "numpy.ma.core.MaskedArray": arrays.reduce_masked,
     "torch.Tensor": tensors.reduce_tensor,
-    "torch.TypedStorage": storages.reduce_typed,
-    "torch.UntypedStorage": storages.reduce_untyped,
+    "torch.storage.TypedStorage": storages.reduce_typed,
+    "torch.storage.UntypedStorage": storages.reduce_untyped,
 }
 
 PROTOCOL = 5
@@ -29,7 +30,7 @@ class _ByType(dict[type, Reducer | None]):
         # Or classes that a program keeps making would stay alive.
         if len(self) >= _MOST_KNOWN_TYPES:
             self.clear()
-        names = (f"{str(c.__module__).partition('.')[0]}.{c.__qualname__}" for c in kind.__mro__)
+        names = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
         reducer = self[kind] = next(filter(None, map(REDUCERS.get, names)), None)
         return reducer
 

@@ -143,5 +143,5 @@ def _utf8(text: str) -> bytes | None:
         return None
 
 
-table.REDUCERS["ebbtide.SharedList"] = _reduce
+table.REDUCERS[f"{SharedList.__module__}.SharedList"] = _reduce
 ForkingPickler.register(SharedList, by_reference)
