@@ -41,8 +41,9 @@ class Plan:
         plan = replace(self, limit="4TiB") if is_share else self
         with plan._start("/run/ebbtide", "--check") as process:
             assert process.stderr
-            if complaint := process.stderr.read():
-                raise InvalidInput(_without_place(complaint))
+            said = process.stderr.read()
+        if process.returncode != 0:
+            raise InvalidInput(_complaint(said))
 
     def serve(self, prefix: str) -> "subprocess.Popen[str]":
         """Returns once the sockets exist. The process ends with the calling thread."""
@@ -54,7 +55,7 @@ class Plan:
                 return process
             said += line
         raise (InvalidInput if process.wait() == 2 else StoreGone)(
-            f"the node's store cannot start: {_without_place(said)}"
+            f"the node's store cannot start: {_complaint(said)}"
         )
 
     def _start(self, prefix: str, *options: str) -> "subprocess.Popen[str]":
@@ -94,5 +95,7 @@ def _quoted(value: object) -> str:
     return json.dumps(str(value), ensure_ascii=False)
 
 
-def _without_place(complaint: str) -> str:
+def _complaint(said: str) -> str:
+    """The reason for a refusal, without warnings and the place in a file that no user wrote."""
+    complaint = re.sub(r"(?m)^ebbtide: warning: .*\n", "", said)
     return re.sub(r"^ebbtide: (/proc/self/fd/\d+(, line \d+)?: )?", "", complaint.strip())
