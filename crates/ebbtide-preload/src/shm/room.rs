@@ -10,10 +10,8 @@ use rustix::thread::Timespec;
 use super::files;
 use super::holder::Connection;
 use super::job::{self, Job};
-use super::wire::Request;
+use super::wire::{CREDIT_BYTES, Request};
 
-/// What a descriptor may grow by between two looks. The holder's margin covers it.
-const CREDIT_BYTES: u64 = 1 << 20;
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 const MAX_PAUSES: u32 = 2000;
 

@@ -16,6 +16,9 @@ use rustix::net::{
 use super::names::JobId;
 use crate::sys::text::Text;
 
+/// What a descriptor may grow by between two requests. The holder's margin covers it.
+pub const CREDIT_BYTES: u64 = 1 << 20;
+
 /// Every message is this long.
 pub type Words = [u64; 4];
 /// The descriptors that came with one.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use ebbtide_memory::{Gauge, Headroom};
+use ebbtide_preload::shm::wire::CREDIT_BYTES;
 use rustix::io::{Errno, Result};
 
 /// Reading the limits takes ten times as long as the rest of a request.
@@ -13,6 +14,15 @@ struct Reading {
     at: Instant,
     /// What may be admitted without reading again.
     spare_bytes: u64,
+}
+
+impl Reading {
+    /// Each request also stands for what its sender wrote on credit, which it does not name.
+    fn spend(&mut self, bytes: u64) -> bool {
+        let left = self.spare_bytes.checked_sub(bytes.saturating_add(CREDIT_BYTES));
+        self.spare_bytes = left.unwrap_or(0);
+        left.is_some()
+    }
 }
 
 /// By the text of `/proc/PID/cgroup`.
@@ -32,15 +42,23 @@ impl Room {
         let cgroup = pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/cgroup")).ok());
         let pid = pid.filter(|_| cgroup.is_some());
         let cgroup = cgroup.unwrap_or_default();
-        if let Some(reading) =
-            self.0.get_mut(&cgroup).filter(|reading| reading.spare_bytes >= bytes)
-        {
-            reading.spare_bytes -= bytes;
+        if self.0.get_mut(&cgroup).is_some_and(|reading| reading.spend(bytes)) {
             return Ok(());
         }
         let left = Self::of(pid).free_bytes.checked_sub(bytes).ok_or(Errno::NOSPC)?;
         let spare_bytes = left.checked_sub(backing_bytes).ok_or(Errno::BUSY)? / 2;
         self.0.insert(cgroup, Reading { at: Instant::now(), spare_bytes });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_writes_use_up_a_reading_as_fast_as_they_fill_the_file() {
+        let mut reading = Reading { at: Instant::now(), spare_bytes: 10 * CREDIT_BYTES };
+        assert_eq!((0..100).filter(|_| reading.spend(8192)).count(), 9);
     }
 }
