@@ -1,13 +1,13 @@
 """`ebbtide serve`: one store at a path, with nothing to clean up by hand."""
 
-import os
 import signal
 import stat
 
 import pytest
+from restarts import killed_then_started_twice
 
 import ebbtide
-from support import EBBTIDE, PATIENCE, python, run, serving, started, strace
+from support import EBBTIDE, PATIENCE, python, run, serving
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -38,13 +38,7 @@ STEPS = ["flock", "unlinkat", "bind", "listen", "fchmodat", "renameat,renameat2"
 @pytest.mark.parametrize("step", [*STEPS, "ftruncate", "epoll_ctl"])
 def test_killed_at_any_step_and_then_started_twice_it_runs_once(tmp_path, step):
     serve = [EBBTIDE, "serve", "--socket", path := tmp_path / "store.sock"]
-    calls = ",".join(f"?{call}" for call in step.split(","))
-    killer = strace("-o", os.devnull, "-e", f"inject={calls}:signal=KILL")
-    assert run([*killer, *serve], check=False, timeout=PATIENCE).returncode == -signal.SIGKILL
-    with started(serve) as first, started(serve) as second:
-        said = {server: server.stderr.readline() for server in [first, second]}
-        loser, winner = sorted(said, key=lambda server: "serving at" in said[server])
-        assert "already running" in said[loser] and loser.wait(PATIENCE) == 1
+    with killed_then_started_twice(serve, step) as winner:
         assert ebbtide.connect(path).stats()["keeper_pid"] == winner.pid
         assert list(tmp_path.iterdir()) == [path]
 

@@ -3,16 +3,16 @@
 import os
 import pwd
 import re
-import signal
 import socket
 
 import pytest
+from restarts import killed_then_started_twice
 
 import ebbtide
 from ebbtide import _native
 from nodes import UIDS, become, fill
 from patterns import is_pattern, pattern
-from support import EBBTIDE, MIB, PATIENCE, ROOT, eventually, run, started, strace
+from support import EBBTIDE, MIB, PATIENCE, ROOT, eventually, run, started
 
 GOOD = """\
 limit = "64MiB"  # für alle
@@ -169,13 +169,7 @@ def test_it_tells_systemd_when_its_sockets_are_ready_and_stops_cleanly(tmp_path)
 def test_killed_half_started_and_then_started_twice_it_runs_once(tmp_path, step):
     (path := tmp_path / "node.toml").write_text(GOOD)
     serve = [EBBTIDE, "serve", "--config", path]
-    calls = ",".join(f"?{call}" for call in step.split(","))
-    killer = strace("-o", os.devnull, "-e", f"inject={calls}:signal=KILL:when=2")
-    assert run([*killer, *serve], check=False, timeout=PATIENCE).returncode == -signal.SIGKILL
-    with started(serve) as first, started(serve) as second:
-        said = {server: server.stderr.readline() for server in [first, second]}
-        loser, winner = sorted(said, key=lambda server: "serving at" in said[server])
-        assert "already running" in said[loser] and loser.wait(PATIENCE) == 1
+    with killed_then_started_twice(serve, step, when=2) as winner:
         sockets = list(tmp_path.glob("*/*"))
         assert [ebbtide.connect(each).stats()["keeper_pid"] for each in sockets] == [winner.pid] * 2
 
