@@ -28,3 +28,16 @@ def warn_once(topic: str, message: str) -> None:
 def count_batch(nbytes: int, fallback: str | None) -> None:
     if _ebbtide_hooks.wants_counts:
         _ebbtide_hooks.report(f"carried {nbytes}" if fallback is None else f"fallback 1 {fallback}")
+
+
+def count_bypassed(reason: str, nbytes: int) -> None:
+    """Counts one batch's payload that takes another route than the store. Not for small messages.
+
+    `reason` is a clause that says which route and why. Its figures may vary from call to call.
+    """
+    count_batch(nbytes, reason)
+
+
+def note_partial(adapter: str, consequence: str) -> None:
+    """Says that an adapter could patch only a part of what it meant to."""
+    warn_once(f"{adapter}: {consequence}", f"{adapter} is only partly adapted: {consequence}")
