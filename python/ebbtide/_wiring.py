@@ -11,7 +11,7 @@ from ebbtide._process import forks, job, origin
 from ebbtide._transport import lane, spawning
 
 
-def _pin_part(part: Buffer, writable: bool) -> Buffer:
+def _pin_part(part: Buffer, writable: bool) -> Buffer | memoryview:
     # Only now, since most programs never pin.
     with forks.loading:
         from ebbtide.cuda import views

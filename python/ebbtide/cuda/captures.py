@@ -1,4 +1,4 @@
-"""Keeps our calls to the driver apart from torch's captures of CUDA graphs.
+"""Keeps our calls to the driver apart from the program's captures of CUDA graphs.
 
 An event that is recorded for a whole context invalidates any capture in that context.
 """
@@ -15,7 +15,20 @@ lock = threading.RLock()
 # The graphs that are being captured. There are no calls while there are any.
 under_way: weakref.WeakSet[Any] = weakref.WeakSet()
 
+# JAX's CUDA plugins. They capture as they compile and run, on streams that nobody else can see.
+_JAX_PLUGINS = (
+    "jax_cuda12_plugin",
+    "jax_cuda13_plugin",
+    "jax_plugins.xla_cuda12",
+    "jax_plugins.xla_cuda13",
+)
+
 _is_watching = False
+
+
+def may_be_hidden() -> bool:
+    """Whether a capture could be under way at any time, with no sign of it."""
+    return any(name in sys.modules for name in _JAX_PLUGINS)
 
 
 def watch() -> None:

@@ -11,19 +11,26 @@ from typing import Any, TypeAlias
 
 _PORTABLE, _READ_ONLY = 0x1, 0x8
 _DISABLE_TIMING = 0x2
-_NOT_READY = 600
+_TAKES_READ_ONLY = 113
+_LEGACY_STREAM = 0x1
+_RELAXED = 2
+_NOT_READY, _CAPTURE_UNSUPPORTED, _CAPTURE_IMPLICIT = 600, 900, 906
 
 _ARGUMENTS: dict[str, list[Any]] = {
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuDeviceGetCount": [POINTER(c_int)],
     "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cuDevicePrimaryCtxGetState": [c_int, POINTER(c_uint), POINTER(c_int)],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
+    "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
     "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
     "cuMemHostUnregister": [c_void_p],
     "cuEventCreate": [POINTER(c_void_p), c_uint],
+    "cuEventDestroy_v2": [c_void_p],
     "cuEventQuery": [c_void_p],
     "cuCtxRecordEvent": [c_void_p, c_void_p],
 }
@@ -33,7 +40,15 @@ Fence: TypeAlias = list[tuple[int, int]]
 
 
 class DriverError(Exception):
+    """A call has failed, and may succeed later."""
+
+
+class DriverTooOld(DriverError):
     pass
+
+
+class CaptureInvalidated(DriverError):
+    """Our event has met a capture of a graph, which is now lost."""
 
 
 def loaded_library() -> Any:
@@ -50,14 +65,19 @@ class Driver:
         self._functions = {}
         for name, arguments in _ARGUMENTS.items():
             if not hasattr(library, name):
-                raise DriverError(
+                raise DriverTooOld(
                     f"the driver lacks {name}, and needs to be for CUDA 12.5 or later"
                 )
             self._functions[name] = getattr(library, name)
             self._functions[name].argtypes = arguments
         self._unused_devices = [self._get(c_int, "cuDeviceGet", n) for n in range(device_count)]
-        # The primary contexts in use, each with its spare events.
-        self._contexts: dict[int, list[int]] = {}
+        # A registration is for all devices, also those that the program has yet to use.
+        self.takes_read_only = all(
+            self._get(c_int, "cuDeviceGetAttribute", _TAKES_READ_ONLY, device)
+            for device in self._unused_devices
+        )
+        # The primary contexts in use.
+        self._contexts: list[int] = []
 
     @classmethod
     def find(cls) -> Driver | None:
@@ -69,10 +89,6 @@ class Driver:
         driver._find_contexts()
         return driver if driver._contexts else None
 
-    def adopt_thread(self) -> None:
-        """Gives a thread of our own a context, for the rest of its life."""
-        self._call("cuCtxPushCurrent_v2", next(iter(self._contexts)))
-
     def register(self, address: int, nbytes: int, is_writable: bool) -> None:
         flags = _PORTABLE if is_writable else _PORTABLE | _READ_ONLY
         with self._current():
@@ -82,36 +98,59 @@ class Driver:
         with self._current():
             self._call("cuMemHostUnregister", address)
 
-    def fence(self) -> Fence:
-        """Follows all that has been queued so far, on every stream of every device in use."""
+    def fence(self) -> Fence | None:
+        """Follows all that has been queued so far, on every stream of every device in use.
+
+        `None` while a blocking stream is being captured. The driver tells of no other capture.
+        """
         self._find_contexts()
-        fence = []
-        for context, spare in self._contexts.items():
-            if not spare:
+        if any(map(self._is_capturing, self._contexts)):
+            return None
+        fence: Fence = []
+        try:
+            for context in self._contexts:
                 with self._current(context):
-                    spare.append(self._get(c_void_p, "cuEventCreate", _DISABLE_TIMING))
-            self._call("cuCtxRecordEvent", context, spare[-1])
-            fence.append((context, spare.pop()))
+                    fence.append((context, self._get(c_void_p, "cuEventCreate", _DISABLE_TIMING)))
+                    self._call("cuCtxRecordEvent", *fence[-1])
+        except DriverError:
+            self.discard(fence)
+            raise
         return fence
 
     def has_passed(self, fence: Fence) -> bool:
         """Never waits. The events that have passed are taken out of `fence`."""
         while fence:
             context, event = fence[-1]
-            if self._call("cuEventQuery", event, allowed=_NOT_READY) == _NOT_READY:
-                return False
-            fence.pop()
-            self._contexts[context].append(event)
+            with self._current(context):
+                if self._call("cuEventQuery", event, allowed=_NOT_READY) == _NOT_READY:
+                    return False
+            self.discard([fence.pop()])
         return True
+
+    def discard(self, fence: Fence) -> None:
+        for context, event in fence:
+            with contextlib.suppress(DriverError), self._current(context):
+                self._call("cuEventDestroy_v2", event)
+
+    def _is_capturing(self, context: int) -> bool:
+        with self._current(context):
+            arguments = _LEGACY_STREAM, pointer(c_int())
+            return self._call("cuStreamIsCapturing", *arguments, allowed=_CAPTURE_IMPLICIT) != 0
 
     @contextlib.contextmanager
     def _current(self, context: int | None = None) -> Iterator[None]:
         """Makes a context this thread's: by default the first, which has the registrations."""
-        self._call("cuCtxPushCurrent_v2", context or next(iter(self._contexts)))
+        self._call("cuCtxPushCurrent_v2", context or self._contexts[0])
+        # In any other mode, a registration or a query spoils a capture on another thread.
+        mode = pointer(c_int(_RELAXED))
         try:
-            yield
+            self._call("cuThreadExchangeStreamCaptureMode", mode)
+            # The ways back are unchecked, so that an error means that the call inside has failed.
+            try:
+                yield
+            finally:
+                self._functions["cuThreadExchangeStreamCaptureMode"](mode)
         finally:
-            # Unchecked, so that an error always means that the call inside has failed.
             self._functions["cuCtxPopCurrent_v2"](pointer(c_void_p()))
 
     def _find_contexts(self) -> None:
@@ -119,7 +158,7 @@ class Driver:
             is_active = c_int()
             self._call("cuDevicePrimaryCtxGetState", device, pointer(c_uint()), pointer(is_active))
             if is_active.value:
-                self._contexts[self._get(c_void_p, "cuDevicePrimaryCtxRetain", device)] = []
+                self._contexts.append(self._get(c_void_p, "cuDevicePrimaryCtxRetain", device))
                 self._unused_devices.remove(device)
 
     def _get(self, kind: Any, name: str, *arguments: Any) -> int:
@@ -132,5 +171,6 @@ class Driver:
         if status not in (0, allowed):
             text = c_char_p()
             self._functions["cuGetErrorName"](status, pointer(text))
-            raise DriverError(f"{name} gave {text.value.decode() if text.value else status}")
+            kind = CaptureInvalidated if status == _CAPTURE_UNSUPPORTED else DriverError
+            raise kind(f"{name} gave {text.value.decode() if text.value else status}")
         return status

@@ -3,7 +3,7 @@
 1. A block is pinned in the store before it is registered, and until it has been unregistered.
 2. An object is held until all that the GPU had been given when its view was dropped has ended.
 
-Whatever fails, a pin or a hold is kept rather than given up too soon.
+Whatever fails, a pin or a hold is kept rather than given up too soon, and the call is tried again.
 """
 
 from __future__ import annotations
@@ -22,16 +22,14 @@ from ebbtide import _native
 from ebbtide._errors import Error, InvalidInput
 from ebbtide._native import Buffer, Pin, Pinnable
 from ebbtide._process import notices
+from ebbtide._transport.backoff import Backoff
 from ebbtide.cuda import captures
-from ebbtide.cuda.driver import Driver, DriverError, Fence
+from ebbtide.cuda.driver import CaptureInvalidated, Driver, DriverError, DriverTooOld, Fence
+from ebbtide.cuda.patience import Patience
 
 LIMIT_VARIABLE = "EBBTIDE_PIN_LIMIT"
 DEFAULT_LIMIT = "4GiB"
 
-# Unused blocks are unregistered when the program has used none for this long,
-_IDLE_SECONDS = 2.0
-# or each after this long. A loader's blocks take turns, so each rests for many steps.
-_SURPLUS_SECONDS = 10.0
 _FENCE_POLL_SECONDS = 0.001
 _RECALL_POLL_SECONDS = 0.02
 
@@ -60,9 +58,11 @@ class Pinner:
         self._dropped: queue.SimpleQueue[weakref.ref[Buffer]] = queue.SimpleQueue()
         self._unfenced: list[_Lease] = []
         self._fenced: collections.deque[tuple[Fence, list[_Lease]]] = collections.deque()
-        # Whether writable memory, read-only memory or both are left unpinned from now on.
-        self._refused: set[bool] = set()
-        self._used_at = 0.0
+        self._patience = Patience()
+        # One for each kind of call, so that those that fail do not hold up those that work.
+        self._registering, self._fencing, self._unregistering = Backoff(), Backoff(), Backoff()
+        # No more views are shown, but those that are out are seen to their end.
+        self._has_given_up = False
         self._is_tending = False
         self._is_stopped = False
 
@@ -71,18 +71,19 @@ class Pinner:
         source = Pinnable.of(buffer)
         if source is None:
             return None
-        is_writable = copy or source.is_writable
         try:
             with captures.lock:
-                if self._usable_driver(is_writable) is None:
-                    return None
-            source = source.copy() if copy else source
+                driver = self._usable_driver()
+            if driver is None:
+                return None
+            if copy or not (source.is_writable or driver.takes_read_only):
+                source = source.copy()
             with captures.lock:
-                driver = self._usable_driver(is_writable)
-                return None if driver is None or source is None else self._lease(driver, source)
+                is_usable = self._usable_driver() is not None
+                return self._lease(driver, source) if is_usable and source is not None else None
         except DriverError as error:
-            self._refused.add(is_writable)
-            _warn(str(error))
+            with captures.lock:
+                self._note(error, self._registering)
         except Error as error:
             _warn(str(error))
         return None
@@ -103,11 +104,24 @@ class Pinner:
         for inherited in (self._registrations, self._leases, self._unfenced, self._fenced):
             inherited.clear()
 
-    def _usable_driver(self, is_writable: bool) -> Driver | None:
-        if self._is_stopped or is_writable in self._refused or captures.under_way:
+    def _usable_driver(self) -> Driver | None:
+        if self._is_stopped or self._has_given_up or captures.under_way:
             return None
-        self._driver = self._driver or Driver.find()
+        # Holds would pile up while there are no fences.
+        if not self._fencing.begin():
+            return None
+        if self._driver is None and self._registering.begin():
+            self._driver = Driver.find()
+        if self._driver is not None and captures.may_be_hidden():
+            _warn("that would invalidate the CUDA graphs that JAX captures")
+            return None
         return self._driver
+
+    def _note(self, error: DriverError, backoff: Backoff) -> None:
+        backoff.begin()
+        backoff.fail()
+        self._has_given_up |= isinstance(error, DriverTooOld | CaptureInvalidated)
+        _warn(str(error))
 
     def _lease(self, driver: Driver, source: Pinnable) -> Buffer | None:
         if not self._is_tending:
@@ -124,10 +138,12 @@ class Pinner:
         view = registration.pin.show(source)
         registration.users += 1
         self._leases[weakref.ref(view, self._dropped.put)] = source, registration
-        self._used_at = time.monotonic()
+        self._patience.note_use(time.monotonic())
         return view
 
     def _register(self, driver: Driver, source: Pinnable) -> _Registration | None:
+        if not self._registering.begin():
+            return None
         room_bytes = self._limit_bytes - self._pinned_bytes
         pin = None
         if len(source) <= room_bytes and (pin := source.pin()) is None:
@@ -143,27 +159,22 @@ class Pinner:
         except DriverError:
             pin.release()
             raise
+        self._registering.succeed()
+        self._patience.note_registration(time.monotonic())
         self._pinned_bytes += pin.nbytes
         self._registrations[source.key] = _Registration(pin)
         return self._registrations[source.key]
 
     def _tend(self, driver: Driver) -> None:
         """The thread, which runs while anything is registered."""
-        try:
-            with captures.lock:
-                driver.adopt_thread()
-            while self._take_turn(driver):
-                pass
-        except DriverError as error:
-            # Nothing can be known of the GPU's reads any more, so all stays as it is.
-            self._is_stopped = True
-            _warn(str(error))
+        while self._take_turn(driver):
+            pass
 
     def _take_turn(self, driver: Driver) -> bool:
         dropped = []
         with contextlib.suppress(queue.Empty):
-            pause = _FENCE_POLL_SECONDS if self._fenced else _RECALL_POLL_SECONDS
-            dropped.append(self._dropped.get(timeout=pause))
+            seconds = _FENCE_POLL_SECONDS if self._fenced else _RECALL_POLL_SECONDS
+            dropped.append(self._dropped.get(timeout=seconds))
             while True:
                 dropped.append(self._dropped.get_nowait())
         with captures.lock:
@@ -172,27 +183,49 @@ class Pinner:
             self._unfenced += [self._leases.pop(view) for view in dropped]
             if captures.under_way:
                 return True
-            if self._unfenced:
-                self._fenced.append((driver.fence(), self._unfenced))
-                self._unfenced = []
-            self._end_leases(driver)
-            self._unregister_unused(driver)
+            for step, backoff in [
+                (self._end_leases, self._fencing),
+                (self._unregister_unused, self._unregistering),
+            ]:
+                try:
+                    if backoff.begin():
+                        step(driver)
+                except DriverError as error:
+                    self._note(error, backoff)
             self._is_tending = bool(self._registrations)
             return self._is_tending
 
     def _end_leases(self, driver: Driver) -> None:
-        while self._fenced and driver.has_passed(self._fenced[0][0]):
-            for _, registration in self._fenced.popleft()[1]:
-                registration.users -= 1
-                registration.used_at = self._used_at = time.monotonic()
+        can_fence = self._unfenced and not captures.may_be_hidden()
+        if can_fence and (fence := driver.fence()) is not None:
+            self._fenced.append((fence, self._unfenced))
+            self._unfenced = []
+        try:
+            while self._fenced and driver.has_passed(self._fenced[0][0]):
+                self._fencing.succeed()
+                for _, registration in self._fenced.popleft()[1]:
+                    registration.users -= 1
+                    registration.used_at = time.monotonic()
+                    self._patience.note_use(registration.used_at)
+        except DriverError:
+            # These events may never say. A later one follows the same work.
+            while self._fenced:
+                fence, leases = self._fenced.pop()
+                self._unfenced += leases
+                driver.discard(fence)
+            raise
 
     def _unregister_unused(self, driver: Driver) -> None:
         now = time.monotonic()
-        is_idle = now > self._used_at + _IDLE_SECONDS
         for key, registration in list(self._registrations.items()):
-            is_surplus = now > registration.used_at + _SURPLUS_SECONDS
-            if not registration.users and (is_idle or is_surplus or registration.pin.is_recalled):
+            has_expired = self._patience.has_run_out(registration.used_at, now)
+            if not registration.users and (has_expired or registration.pin.is_recalled):
+                # To the back first, so that a block that the driver refuses holds up no other.
+                self._registrations[key] = self._registrations.pop(key)
                 driver.unregister(registration.pin.address)
+                self._unregistering.succeed()
+                if has_expired:
+                    self._patience.note_expiry(registration.used_at)
                 del self._registrations[key]
                 self._pinned_bytes -= registration.pin.nbytes
                 registration.pin.release()

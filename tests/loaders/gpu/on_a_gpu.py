@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE, python, run
+from support import EBBTIDE, boxed, python, run
 
 PROGRAMS = Path(__file__).with_name("programs")
 pytestmark = pytest.mark.timeout(900)
@@ -37,3 +37,18 @@ def test_some_are_wrong_without_fences():
 
 def test_get_is_pinned_and_a_graph_can_be_captured_meanwhile():
     python(PROGRAMS / "pinned_get.py")
+
+
+def test_nccl_works_in_a_small_dev_shm():
+    count = int(python("import torch; print(torch.cuda.device_count())").stdout)
+    if count < 2:
+        pytest.skip("NCCL uses /dev/shm only between two GPUs")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--nproc-per-node={count}",
+    ]
+    job = [EBBTIDE, "run", "--shm", "--", sys.executable, *launcher, PROGRAMS / "all_reduce.py"]
+    through_shm = {"NCCL_P2P_DISABLE": "1", "NCCL_CUMEM_HOST_ENABLE": "0", "NCCL_DEBUG": "INFO"}
+    assert "via SHM" in run([*boxed("64m"), *job], env=through_shm).stdout

@@ -21,6 +21,8 @@ from ebbtide.cuda import driver
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED = 1, 2, 3
 INVALID_HANDLE, NOT_READY, ALREADY_REGISTERED = 400, 600, 712
+NOT_SUPPORTED, CAPTURE_UNSUPPORTED, CAPTURE_IMPLICIT = 801, 900, 906
+READ_ONLY_HOST_REGISTER_SUPPORTED, STREAM_LEGACY, CAPTURE_MODE_RELAXED = 113, 1, 2
 PORTABLE, READ_ONLY = 0x1, 0x8
 PAGE = mmap.PAGESIZE
 FIRST_CONTEXT = 0x7F00_0000_0000
@@ -95,10 +97,14 @@ class Gpu:
         # Statuses to return, by the function's name.
         self.failing = {}
         self.active = {0}
+        self.without_read_only = set()
+        # The kind of stream that is being captured, in global mode: "blocking" or "non-blocking".
+        self.capturing = None
         self.registered = {}
         self._devices = devices
         self._copies = []
-        self._events = {}
+        self.events = {}
+        self._capture_modes = collections.defaultdict(int)
         self._stacks = collections.defaultdict(list)
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -164,6 +170,15 @@ class Gpu:
     def _stack(self):
         return self._stacks[threading.get_ident()]
 
+    def _spoil_capture(self):
+        if self.capturing:
+            self.faults.add("invalidated a capture")
+            return CAPTURE_UNSUPPORTED
+
+    def _unsafe_call(self):
+        is_relaxed = self._capture_modes[threading.get_ident()] == CAPTURE_MODE_RELAXED
+        return None if is_relaxed else self._spoil_capture()
+
     @entry(c_int, POINTER(c_char_p))
     def cuGetErrorName(self, status, name):
         return INVALID_VALUE
@@ -175,6 +190,22 @@ class Gpu:
     @entry(POINTER(c_int), c_int)
     def cuDeviceGet(self, device, ordinal):
         device[0] = ordinal
+
+    @entry(POINTER(c_int), c_int, c_int)
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        assert attribute == READ_ONLY_HOST_REGISTER_SUPPORTED
+        value[0] = device not in self.without_read_only
+
+    @entry(POINTER(c_int))
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        thread = threading.get_ident()
+        mode[0], self._capture_modes[thread] = self._capture_modes[thread], mode[0]
+
+    @entry(c_void_p, POINTER(c_int))
+    def cuStreamIsCapturing(self, stream, status):
+        assert self._stack and stream == STREAM_LEGACY
+        status[0] = 0
+        return CAPTURE_IMPLICIT if self.capturing == "blocking" else 0
 
     @entry(c_int, POINTER(c_uint), POINTER(c_int))
     def cuDevicePrimaryCtxGetState(self, device, flags, active):
@@ -198,6 +229,10 @@ class Gpu:
     def cuMemHostRegister_v2(self, address, nbytes, flags):
         assert self._stack and flags & PORTABLE and (address | nbytes) % PAGE == 0
         assert bool(flags & READ_ONLY) == (permissions(address)[1] != "w")
+        if flags & READ_ONLY and self.without_read_only:
+            return NOT_SUPPORTED
+        if status := self._unsafe_call():
+            return status
         for other in self.registered.values():
             if address < other.address + other.nbytes and other.address < address + nbytes:
                 return ALREADY_REGISTERED
@@ -207,6 +242,8 @@ class Gpu:
     @entry(c_void_p)
     def cuMemHostUnregister(self, address):
         assert self._stack
+        if status := self._unsafe_call():
+            return status
         pages = self.registered.pop(address)
         self._check([pages])
         for copy in [copy for copy in self._copies if copy.pages is pages]:
@@ -216,19 +253,27 @@ class Gpu:
 
     @entry(POINTER(c_void_p), c_uint)
     def cuEventCreate(self, event, flags):
-        event[0] = len(self._events) + 1
-        self._events[event[0]] = self._stack[-1], []
+        event[0] = self.calls["cuEventCreate"]
+        self.events[event[0]] = self._stack[-1], []
+
+    @entry(c_void_p)
+    def cuEventDestroy_v2(self, event):
+        del self.events[event]
 
     @entry(c_void_p, c_void_p)
     def cuCtxRecordEvent(self, context, event):
-        if self._events[event][0] != context:
+        if self.events[event][0] != context:
             return INVALID_HANDLE
-        self._events[event] = context, [copy for copy in self._copies if copy.context == context]
+        if status := self._spoil_capture():
+            return status
+        self.events[event] = context, [copy for copy in self._copies if copy.context == context]
 
     @entry(c_void_p)
     def cuEventQuery(self, event):
+        if status := self._unsafe_call():
+            return status
         self._end_copies(time.monotonic())
-        return NOT_READY if any(copy in self._copies for copy in self._events[event][1]) else 0
+        return NOT_READY if any(copy in self._copies for copy in self.events[event][1]) else 0
 
 
 def show_to_torch(torch):

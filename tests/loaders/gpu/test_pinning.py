@@ -4,7 +4,9 @@ import contextlib
 import math
 import os
 import re
+import sys
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -14,7 +16,8 @@ import ebbtide
 import guards
 import stand_in
 from actors import Actor
-from ebbtide.cuda import pinner
+from ebbtide.cuda import captures, pinner
+from ebbtide.cuda.patience import Patience
 from planting import dashboard_of, fetch, in_a_box
 from support import (
     ALLOWANCE_BYTES,
@@ -41,8 +44,8 @@ def with_gpu(store, fork):
 @pytest.fixture
 def never_idle(monkeypatch):
     """Blocks stay registered until they are recalled, however long the machine stalls."""
-    monkeypatch.setattr(pinner, "_IDLE_SECONDS", math.inf)
-    monkeypatch.setattr(pinner, "_SURPLUS_SECONDS", math.inf)
+    monkeypatch.setattr("ebbtide.cuda.patience.IDLE_SECONDS", math.inf)
+    monkeypatch.setattr("ebbtide.cuda.patience.SURPLUS_SECONDS", math.inf)
 
 
 def filled(value, nbytes=BYTES):
@@ -247,17 +250,156 @@ def test_a_driver_that_refuses_or_is_too_old_gives_one_warning(store, with_gpu, 
     assert with_gpu(scenario) == (0, {})
 
 
-def test_an_object_stays_held_if_the_driver_cannot_say_that_its_copy_has_ended(store, with_gpu):
-    def scenario(gpu):
-        gpu.failing["cuEventQuery"] = stand_in.INVALID_HANDLE
-        with one_warning("cuEventQuery"):
-            send(gpu, pinned(store, 1), seconds=1e6)
-            assert eventually(lambda: threading.active_count() == 1, PATIENCE)
-        store.trim()
-        assert pinned(store, 2)[0] == 2
-        return store.stats()["objects"], gpu.synchronize()
+def is_pinned_again(store, gpu):
+    return eventually(lambda: gpu.pages_at(pinned(store, 3).ctypes.data), PATIENCE)
 
-    assert with_gpu(scenario) == (1, set())
+
+def await_nothing_pinned(store, gpu):
+    await_no_objects(store)
+    assert eventually(lambda: store.trim() or not store.stats()["pinned_bytes"], PATIENCE)
+    assert not gpu.registered and not gpu.events
+
+
+@pytest.mark.parametrize(
+    "name", ["cuCtxPushCurrent_v2", "cuEventCreate", "cuCtxRecordEvent", "cuEventQuery"]
+)
+def test_an_object_is_held_until_a_failing_driver_says_that_its_copy_has_ended(
+    store, with_gpu, name
+):
+    def scenario(gpu):
+        send(gpu, view := pinned(store, 1), seconds=1e6)
+        with one_warning(name):
+            gpu.failing[name], calls = stand_in.INVALID_HANDLE, gpu.calls[name]
+            del view
+            assert eventually(lambda: gpu.calls[name] > calls + 2, PATIENCE)
+        store.trim()
+        store.put(filled(2))
+        assert store.stats()["objects"] == 1
+        gpu.synchronize()
+        gpu.failing.clear()
+        assert is_pinned_again(store, gpu)
+        await_nothing_pinned(store, gpu)
+        return gpu.synchronize()
+
+    assert with_gpu(scenario) == set()
+
+
+@pytest.mark.parametrize(
+    "name", ["cuDeviceGetAttribute", "cuMemHostRegister_v2", "cuMemHostUnregister"]
+)
+def test_pinning_goes_on_after_an_error(store, with_gpu, name):
+    def scenario(gpu):
+        gpu.failing[name] = stand_in.OUT_OF_MEMORY
+        with one_warning(name):
+            assert pinned(store, 1)[0] == 1
+            assert eventually(lambda: store.trim() or gpu.calls[name], PATIENCE)
+            with captures.lock:
+                gpu.failing.clear()
+        assert is_pinned_again(store, gpu)
+        await_nothing_pinned(store, gpu)
+        return gpu.synchronize()
+
+    assert with_gpu(scenario) == set()
+
+
+def test_readers_get_pinned_copies_if_a_device_cannot_register_read_only_memory(store, with_gpu):
+    def scenario(gpu):
+        gpu.without_read_only.add(1)
+        with warnings.catch_warnings(record=True) as caught:
+            views = [pinned(store, 1), *store.get(store.put([filled(1)]), pinned=True)]
+        for view in views:
+            assert (view == 1).all() and not view.flags.writeable
+            send(gpu, view, seconds=1e6)
+        del view, views
+        assert eventually(lambda: gpu.calls["cuEventQuery"] > 5, PATIENCE)
+        store.put(filled(2))
+        faults = gpu.synchronize()
+        await_nothing_pinned(store, gpu)
+        return caught, faults
+
+    assert with_gpu(scenario) == ([], set())
+
+
+def test_a_capture_on_a_blocking_stream_is_waited_for(store, with_gpu):
+    def scenario(gpu):
+        gpu.capturing = "blocking"
+        send(gpu, pinned(store, 1))
+        assert eventually(lambda: gpu.calls["cuStreamIsCapturing"] > 2, PATIENCE)
+        assert store.stats()["objects"] == 1
+        gpu.capturing = None
+        await_nothing_pinned(store, gpu)
+        return gpu.synchronize()
+
+    assert with_gpu(scenario) == set()
+
+
+def test_a_program_with_jax_on_the_gpu_keeps_its_captures(store, with_gpu):
+    def scenario(gpu):
+        early = pinned(store, 1)
+        sys.modules["jax_cuda12_plugin"] = types.ModuleType("jax_cuda12_plugin")
+        gpu.capturing = "non-blocking"
+        with one_warning("JAX"):
+            view = pinned(store, 2)
+        assert (view == 2).all() and not gpu.pages_at(view.ctypes.data)
+        del early, view
+        assert eventually(lambda: not pinner.of_this_process()._leases, PATIENCE)
+        with captures.lock:
+            return gpu.synchronize()
+
+    assert with_gpu(scenario) == set()
+
+
+def test_a_capture_that_nothing_told_of_ends_pinning_and_leaves_nothing(store, with_gpu):
+    def scenario(gpu):
+        gpu.capturing = "non-blocking"
+        with one_warning("cuCtxRecordEvent"):
+            pinned(store, 1)
+            assert eventually(lambda: gpu.faults, PATIENCE)
+            with captures.lock:
+                gpu.capturing = None
+        await_nothing_pinned(store, gpu)
+        return gpu.pages_at(pinned(store, 2).ctypes.data)
+
+    assert with_gpu(scenario) is None
+
+
+def test_slow_steps_stop_registering_their_block_again(store, with_gpu, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, reads=0)
+
+    def monotonic():
+        clock.reads += 1
+        return clock.now
+
+    def sleep(seconds):
+        with captures.lock:
+            clock.now, reads = clock.now + seconds, clock.reads
+        assert eventually(lambda: clock.reads > reads, PATIENCE)
+        with captures.lock:
+            pass
+
+    def scenario(gpu):
+        for value in range(6):
+            send(gpu, pinned(store, value))
+            await_no_objects(store)
+            sleep(12)
+        assert gpu.calls["cuMemHostRegister_v2"] == 2
+        sleep(20)
+        return gpu.registered, gpu.synchronize()
+
+    monkeypatch.setattr(pinner, "time", types.SimpleNamespace(monotonic=monotonic))
+    assert with_gpu(scenario) == ({}, set())
+
+
+def test_patience_is_bounded_and_ends_with_the_demand():
+    patience = Patience()
+    patience.note_expiry(0)
+    patience.note_registration(25)
+    patience.note_use(25)
+    assert not patience.has_run_out(25, 54) and patience.has_run_out(25, 56)
+    patience.note_expiry(25)
+    patience.note_registration(500)
+    patience.note_use(500)
+    assert patience.has_run_out(500, 503)
 
 
 def test_a_pinned_view_outlives_the_keeper(store, with_gpu):
