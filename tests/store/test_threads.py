@@ -1,7 +1,10 @@
 """Calls are thread-safe, release the GIL while they wait, and yield to Ctrl-C."""
 
+import contextlib
+import gc
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import ebbtide
+from actors import Actor
 from patterns import is_pattern, pattern
 from support import KIB, MIB, PATIENCE, eventually, keeper_of, python
 
@@ -31,6 +35,44 @@ def test_threads_share_a_store_and_a_queue(store):
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(work, range(6)))
     assert store.stats()["objects"] == 1
+
+
+def test_a_draft_is_never_sealed_under_another_threads_array(store):
+    def write(draft, barrier):
+        barrier.wait()
+        for value in range(1, 200):
+            try:
+                draft.array[:] = value
+            except ebbtide.InvalidInput:
+                return value - 1
+        return 199
+
+    with ThreadPoolExecutor(1) as threads:
+        for _ in range(200):
+            draft, barrier, ref = store.create(256 * KIB, "u1"), threading.Barrier(2), None
+            draft.array[:] = 0
+            last = threads.submit(write, draft, barrier)
+            barrier.wait()
+            while ref is None:
+                with contextlib.suppress(BufferError):
+                    ref = draft.seal()
+            sealed = store.get(ref).copy()
+            assert (sealed == last.result()).all()
+
+
+def test_threads_read_shared_objects_while_others_collect_and_fork(store):
+    items, shared = ebbtide.SharedList(range(100), store=store), store.put([pattern(1, MIB)])
+
+    def work(thread):
+        for round in range(100):
+            assert items[round] == round and is_pattern(store.get(shared, writable=True)[0], 1)
+            assert store.get_or_put(str(round), lambda round=round: round) == round
+            if thread == 0 and round % 10 == 0:
+                gc.collect()
+                assert Actor(lambda: store.get(store.put(items[7]))).finish() == 7
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ use crate::waiting::{Countdown, USUAL_WAIT, blocking};
 #[pyclass(module = "ebbtide", frozen, weakref)]
 pub(crate) struct Draft {
     /// `None` once sealed. Every array over the draft has a reference to this.
-    buffer: Mutex<Option<Py<Buffer>>>,
+    buffer: Mutex<Option<Arc<Py<Buffer>>>>,
     /// A request to name it went unanswered, so others may be reading it.
     may_be_named: AtomicBool,
     shape: Py<PyTuple>,
@@ -65,7 +65,7 @@ impl Draft {
                 (draft, index.entries[1].range.start)
             }
         };
-        let buffer = Mutex::new(Some(Py::new(py, Buffer::of_draft(draft))?));
+        let buffer = Mutex::new(Some(Arc::new(Py::new(py, Buffer::of_draft(draft))?)));
         Ok(Self {
             buffer,
             may_be_named: false.into(),
@@ -75,18 +75,18 @@ impl Draft {
         })
     }
 
-    fn writable_buffer(&self, py: Python<'_>) -> PyResult<Py<Buffer>> {
+    fn writable_buffer(&self) -> PyResult<Arc<Py<Buffer>>> {
         if self.may_be_named.load(Relaxed) {
             return Err(invalid_input(
                 "the draft can no longer be written, since the store may have named it. Seal it again.",
             ));
         }
-        self.buffer().as_ref().map(|buffer| buffer.clone_ref(py)).ok_or_else(already_sealed)
+        self.buffer().clone().ok_or_else(already_sealed)
     }
 
     /// For one thread at a time.
-    fn fill(&self, py: Python<'_>, write: impl FnOnce(&mut [u8]) -> PyResult<()>) -> PyResult<()> {
-        let buffer = self.writable_buffer(py)?;
+    fn fill(&self, write: impl FnOnce(&mut [u8]) -> PyResult<()>) -> PyResult<()> {
+        let buffer = self.writable_buffer()?;
         let mut draft = buffer.get().draft().ok_or_else(already_sealed)?;
         write(&mut draft.as_mut().ok_or_else(already_sealed)?.data_mut()[self.offset..])
     }
@@ -113,7 +113,7 @@ impl Draft {
     }
 
     /// No Python code runs while this is locked.
-    fn buffer(&self) -> MutexGuard<'_, Option<Py<Buffer>>> {
+    fn buffer(&self) -> MutexGuard<'_, Option<Arc<Py<Buffer>>>> {
         self.buffer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -127,7 +127,7 @@ impl Draft {
     /// A writable array over the draft's memory.
     #[getter]
     fn array<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let buffer = self.writable_buffer(py)?;
+        let buffer = Buffer::loan_of(self.writable_buffer()?);
         arrays::numpy(py)?.ndarray.bind(py).call1((&self.shape, &self.dtype, buffer, self.offset))
     }
 
@@ -140,7 +140,7 @@ impl Draft {
     /// Copies `part` to `start` as `put` would.
     fn _write(&self, py: Python<'_>, start: usize, part: &Bound<'_, PyAny>) -> PyResult<()> {
         let source = Source::of(part)?;
-        self.fill(py, |data| {
+        self.fill(|data| {
             let all_bytes = data.len();
             let to = data.get_mut(start..).and_then(|rest| rest.get_mut(..source.len()));
             source.copy_to(
@@ -153,7 +153,7 @@ impl Draft {
 
     /// Fills the draft with what `join_parts` would give.
     fn _write_parts(&self, py: Python<'_>, parts: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
-        self.fill(py, |data| parts::write_run(py, &parts, data))
+        self.fill(|data| parts::write_run(py, &parts, data))
     }
 
     /// Makes the array immutable and returns a ref to it. `name` and `ttl` are as for `put`.
@@ -164,7 +164,7 @@ impl Draft {
     fn seal(&self, py: Python<'_>, name: Option<&str>, ttl: Option<f64>) -> PyResult<Ref> {
         let naming = Naming::new(name, ttl)?;
         let mut slot = self.buffer();
-        let mut draft = Buffer::take_draft(slot.as_ref().ok_or_else(already_sealed)?.bind(py))
+        let mut draft = Buffer::take_draft(slot.as_mut().ok_or_else(already_sealed)?)
             .ok_or_else(|| {
                 PyBufferError::new_err(
                     "cannot seal while an array still refers to the draft. Delete it and its slices first.",
@@ -175,7 +175,7 @@ impl Draft {
         let sealed = self.seal_and_name(py, &mut draft, naming);
         if sealed.is_err() {
             let buffer = Py::new(py, Buffer::of_draft(draft))?;
-            *self.buffer() = Some(buffer);
+            *self.buffer() = Some(Arc::new(buffer));
         }
         sealed
     }

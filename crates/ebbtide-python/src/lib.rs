@@ -32,7 +32,7 @@ fn main(py: Python<'_>, command_line: Vec<OsString>, launcher: Vec<OsString>) ->
     py.detach(|| ebbtide_cli::main(command_line, &Launcher(launcher)))
 }
 
-#[pymodule(gil_used = true)]
+#[pymodule(gil_used = false)]
 mod _native {
     #[pymodule_export]
     use super::{

@@ -12,7 +12,8 @@ use crate::hooks::hooks;
 use crate::waiting::attempt;
 
 /// A private store ends with its last member, so whoever tells another process of one stays a
-/// member until it closes the store. Locked only under the GIL.
+/// member until it closes the store. Locked only by threads that are attached to the interpreter,
+/// which a `fork` waits for.
 static KEPT: Mutex<Vec<Arc<Session>>> = Mutex::new(Vec::new());
 
 fn kept() -> MutexGuard<'static, Vec<Arc<Session>>> {

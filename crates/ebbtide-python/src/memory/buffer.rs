@@ -50,6 +50,10 @@ enum Owner {
     },
     /// Empty only once nothing else refers to the buffer.
     Draft(Mutex<Option<RawDraft>>),
+    /// One array's loan of a draft. Python's own count of references is not exact without a GIL.
+    Loan {
+        _draft: Arc<Py<Buffer>>,
+    },
     /// A draft that the first message to have it seals.
     Reserved(Mutex<RawDraft>),
     /// One whose bytes never move.
@@ -164,11 +168,15 @@ impl Buffer {
         Some(draft.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// `None` if anything but the caller refers to `this`, which it must drop next.
-    pub(crate) fn take_draft(this: &Bound<'_, Self>) -> Option<RawDraft> {
-        // SAFETY: the pointer is to a live object.
-        let is_alone = unsafe { ffi::Py_REFCNT(this.as_ptr()) == 1 };
-        is_alone.then(|| this.get().draft()?.take())?
+    /// What Python gets of a draft's buffer, which it never sees itself.
+    pub(crate) fn loan_of(draft: Arc<Py<Self>>) -> Self {
+        let bytes = draft.get().as_ptr();
+        Self::new(Owner::Loan { _draft: draft }, bytes, true)
+    }
+
+    /// `None` while `this` is on loan. Otherwise the caller must drop it next.
+    pub(crate) fn take_draft(this: &mut Arc<Py<Self>>) -> Option<RawDraft> {
+        Arc::get_mut(this)?.get().draft()?.take()
     }
 
     /// `None` unless this is reserved in `session`, by this process, and has not been sent.

@@ -2,6 +2,9 @@
 //!
 //! Other threads run while a call waits for room, and during a long copy. So no address is kept
 //! from before the copy, and each kind of owner is kept from freeing its memory during it.
+//!
+//! Without a GIL, NumPy and torch do not guard a resize against any reader, their own included.
+//! There the program must not resize what another thread is storing.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
