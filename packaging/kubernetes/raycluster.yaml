@@ -1,5 +1,5 @@
 # A KubeRay cluster (operator 1.1 or later) whose nodes give their idle memory back.
-# The image needs Ray, and `pip install ebbtide` or the static command.
+# The image needs Ray, and ebbtide's wheel or its static command.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

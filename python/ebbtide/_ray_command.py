@@ -28,7 +28,7 @@ def _tenants(arguments: list[str]) -> int:
 
         return command.main(arguments)
     except ImportError as error:
-        print(f"ebbtide: {error}. It needs: pip install 'ebbtide[ray]'", file=sys.stderr)
+        print(f"ebbtide: {error}. It needs: pip install 'ray[data,default]>=2.61'", file=sys.stderr)
     except Exception:
         traceback.print_exc()
     return CANNOT_JUDGE

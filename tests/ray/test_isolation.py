@@ -104,7 +104,7 @@ def test_no_cluster_or_no_ray_is_no_verdict(tmp_path):
     assert result.returncode == 125 and "no Ray answers" in result.stdout, result
     script(tmp_path, "raise ModuleNotFoundError('no Ray here')", "ray.py")
     result = tenants(env={"PYTHONPATH": str(tmp_path)})
-    assert result.returncode == 125 and "ebbtide[ray]" in result.stderr, result
+    assert result.returncode == 125 and "pip install 'ray[" in result.stderr, result
 
 
 def test_verdicts():

@@ -10,7 +10,7 @@
 try:
     import ray as _ray  # noqa: F401
 except ModuleNotFoundError as error:
-    error.add_note("ebbtide.ray needs Ray: pip install 'ebbtide[ray]'")
+    error.add_note("ebbtide.ray needs Ray: pip install 'ray[data,default]>=2.61'")
     raise
 
 from ebbtide.ray._objects.access import get, put

@@ -88,7 +88,9 @@ impl Command {
             Self::K8s(command) => k8s::execute(command),
             // The Python package's own entry point takes it before it gets here.
             Self::Ray { .. } => Err(Failure::BadInput(
-                "`ebbtide ray` comes with the Python package: pip install 'ebbtide[ray]'".into(),
+                "`ebbtide ray` comes with the Python package. In a checkout of ebbtide, run: \
+                 pip install '.[ray]'"
+                    .into(),
             )),
             Self::Completions { shell } => {
                 // Into memory, since the generator panics if it cannot write.

@@ -22,7 +22,7 @@ use crate::output::say;
 const POLL: Duration = Duration::from_millis(50);
 /// How long to wait for a report where we may not outlive the program.
 const GRACE: Duration = Duration::from_secs(5);
-const ADVICE: &str = "Run `pip install ebbtide` in the program's environment.";
+const ADVICE: &str = "In a checkout of ebbtide, run `pip install .` with the program's own pip.";
 const MAX_REPORT_BYTES: usize = 1024;
 
 enum Event {
