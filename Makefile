@@ -13,7 +13,8 @@ PROFILE ?= dev
 TESTED := .venv/installed-$(PROFILE)
 
 .PHONY: demo test test-others test-rust test-model $(AREAS) soak soak-guards ray-soak ray-soak-guards fuzz packages \
-	lint lint-rust lint-python lint-imports bench gpu kubernetes wheel static dist install clean
+	lint lint-rust lint-python lint-imports lint-workflows bench gpu kubernetes \
+	wheel wheels sdist static dist test-aarch64 install clean
 .NOTPARALLEL:
 
 # `make test` tries the same cases each time. A plain `cargo test` draws new ones.
@@ -68,7 +69,7 @@ $(AREAS): test-%: $(TESTED) .venv/test
 $(filter-out test-store test-command,$(AREAS)): .venv/dev
 test-loaders: .venv/oldest/installed
 test-k8s: .venv/pathways/installed
-test-compat: wheel
+test-compat: wheel sdist .venv/free-threaded
 test-shm: .venv/glibc-2.28 .venv/glibc-2.39
 test-ray: .venv/old-ray/installed .venv/middle-ray/installed
 # Several clusters at once would miss Ray's own deadlines.
@@ -119,6 +120,9 @@ lint-python: .venv/dev
 lint-imports: .venv/dev
 	$(BIN)/python scripts/circles
 
+lint-workflows: .venv/actionlint
+	PATH=$(abspath $<)/bin:$$PATH actionlint
+
 bench: install static .venv/dev .venv/peers
 	$(BIN)/python benches/run.py $(ONLY)
 
@@ -136,11 +140,47 @@ gpu: install .venv/dev
 	$(BIN)/python -m pytest tests/loaders/gpu/on_a_gpu.py
 	$(BIN)/python benches/gpu.py
 
-wheel: .venv/tools
-	rm -rf dist
-	$(BIN)/maturin build --locked --release --interpreter $(BIN)/python --out dist
+# Zig links against glibc 2.28, whichever this machine has. One wheel serves every Python with a GIL.
+MACHINE := $(shell uname -m)
+PORTABLE := --release --zig --compatibility manylinux_2_28
+MATURIN := PATH=$(abspath $(BIN)):$$PATH maturin
+ARCHS ?= x86_64 aarch64
+PYTHONS ?= python3.11 python3.14t
+# rustup's toolchain if it has the standard library for the processor, and otherwise conda-forge's.
+has_target = $(wildcard $(shell rustc --print target-libdir --target $(1)-unknown-linux-gnu))
+toolchain = $(if $(call has_target,$(1)),,.venv/rust-$(1))
+with_toolchain = $(if $(call has_target,$(1)),,PATH=$(abspath .venv/rust-$(1))/bin:$$PATH \
+	CARGO_TARGET_DIR=$(abspath target/rust-$(1)); export CARGO_TARGET_DIR;)
 
-dist: wheel static
+dist:
+	rm -rf dist
+	$(MAKE) wheels sdist static
+	for wheel in dist/*.whl; do $(BIN)/auditwheel show $$wheel || exit; done
+
+# For this machine, and a Python with a GIL.
+wheel: .venv/zig
+	rm -f dist/*-abi3-*_$(MACHINE).whl
+	$(MATURIN) build --locked $(PORTABLE) --target $(MACHINE)-unknown-linux-gnu --interpreter $(BIN)/python --out dist
+
+wheels: $(addprefix wheels-,$(ARCHS))
+
+$(addprefix wheels-,$(ARCHS)): wheels-%: .venv/zig
+	$(MAKE) .venv/tools $(call toolchain,$*)
+	$(call with_toolchain,$*) for python in $(PYTHONS); do \
+		$(MATURIN) build --locked $(PORTABLE) --target $*-unknown-linux-gnu --interpreter $$python --out dist || exit; \
+	done
+
+sdist: .venv/tools
+	rm -f dist/*.tar.gz
+	$(MATURIN) sdist --out dist
+
+# The core's tests for aarch64, on any machine. Needs Debian's qemu-user and gcc-aarch64-linux-gnu,
+# with libc6-dev-arm64-cross.
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-gnu-gcc
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-aarch64:
+	$(MAKE) .venv/tools $(call toolchain,aarch64)
+	$(call with_toolchain,aarch64) cargo test --locked --target aarch64-unknown-linux-gnu -p ebbtide --lib
 
 # The command as one file that needs no Python and no C library. Only the last step differs from
 # an ordinary build, so it works with the GNU target. It needs libc.a.
@@ -154,15 +194,22 @@ static:
 # The wheel rather than an editable install, so that tests see what users get.
 install: .venv/installed-release
 
+BUILD_release := $(PORTABLE) --target $(MACHINE)-unknown-linux-gnu
+BUILD_dev := --profile dev
+.venv/installed-release: .venv/zig
 .venv/installed-release .venv/installed-dev: .venv/installed-%: $(SOURCES) .venv/tools
 	rm -rf .venv/installed-* .venv/wheel
-	$(BIN)/maturin build --locked --profile $* --interpreter $(BIN)/python --out .venv/wheel
+	$(MATURIN) build --locked $(BUILD_$*) --interpreter $(BIN)/python --out .venv/wheel
 	$(INSTALL) --reinstall --no-deps .venv/wheel/*.whl
 	touch $@
 
 .venv/tools:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'maturin>=1.9,<2' numpy uv
+	touch $@
+
+.venv/zig: .venv/tools
+	$(INSTALL) ziglang==0.17.1 auditwheel
 	touch $@
 
 .venv/test: requirements-test.txt .venv/tools
@@ -211,8 +258,19 @@ kubernetes: .venv/kubernetes/bin/helm
 
 # Other C libraries for tests/shm, which skips what needs them if they are not there.
 .venv/glibc-%: | .venv/tools
-	-micromamba create --quiet --yes --prefix $(abspath $@) \
-		--override-channels --channel conda-forge sysroot_linux-64=$* libgcc
+	-$(CONDA) sysroot_linux-64=$* libgcc
+
+CONDA = micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge
+
+# For tests/compat, which skips what needs it if it is not there.
+.venv/free-threaded: | .venv/tools
+	-$(CONDA) python-freethreading=3.14
+
+.venv/actionlint: | .venv/tools
+	$(CONDA) actionlint shellcheck
+
+.venv/rust-%: | .venv/tools
+	$(CONDA) rust=1.94 rust-std-$*-unknown-linux-gnu=1.94
 
 clean:
 	rm -rf .venv dist target
