@@ -9,7 +9,10 @@ class Error(Exception):
 
 
 class Holder(NamedTuple):
-    """Something that keeps objects in a store's memory. Only a process has a pid and a label."""
+    """Something that keeps objects in a store's memory.
+
+    Its `kind` is "process", "in_transit" or "stored". Only a process has a pid and a label.
+    """
 
     kind: str
     pid: int | None
@@ -24,6 +27,10 @@ class StoreFull(Error):
     `limit` names it, and `limit_size` is its figure: in bytes, or a count. `wanted_bytes` is the
     size of the block if one was wanted, and `room_bytes` what the limit left. `holders` are those
     that hold the most, largest first.
+
+    The limits on memory are "store", "tenant", "pool", "container", "machine", "headroom" (one of
+    those two), "kernel", "process", "arena", "file_size" and "name_bytes". Those on counts are
+    "objects", "names", "holds" and "members".
     """
 
     def __init__(

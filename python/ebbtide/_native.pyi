@@ -7,20 +7,33 @@ VERSION: str
 
 @final
 class Ref:
+    """Keeps an object alive. Dropping the last ref and view frees it."""
+
     def _issue(self) -> tuple[bytes, bytes]: ...
 
 @final
 class Draft:
+    """An array that is being built in the store. Dropping it unsealed frees it."""
+
     @property
-    def array(self) -> NDArray[Any]: ...
+    def array(self) -> NDArray[Any]:
+        """A writable array over the draft's memory."""
     @array.setter
     def array(self, value: NDArray[Any]) -> None: ...
     def _write(self, start: int, part: object) -> None: ...
     def _write_parts(self, parts: list[Any]) -> None: ...
-    def seal(self, *, name: str | None = None, ttl: float | None = None) -> Ref: ...
+    def seal(self, *, name: str | None = None, ttl: float | None = None) -> Ref:
+        """Makes the array immutable and returns a ref to it. `name` and `ttl` are as for `put`.
+
+        Raises BufferError while any array still refers to the draft. After any error, the draft is
+        still there with its bytes.
+        """
 
 @final
 class Store:
+    """A connection to a store, from `ebbtide.connect()`. Threads and child processes may
+    share it."""
+
     def put(
         self,
         value: object,
@@ -28,7 +41,12 @@ class Store:
         name: str | None = None,
         ttl: float | None = None,
         timeout: float | None = 10.0,
-    ) -> Ref: ...
+    ) -> Ref:
+        """Stores anything picklable, copying each array in it once, and returns a ref to it.
+
+        With a `name`, the object also lives until that is deleted or replaced, or for `ttl`
+        seconds. In a full store, waits `timeout` seconds (None: for ever), then raises StoreFull.
+        """
     def get(
         self,
         key: Ref | str,
@@ -37,7 +55,15 @@ class Store:
         writable: bool = False,
         pinned: bool = False,
         timeout: float | None = 0.0,
-    ) -> Any: ...
+    ) -> Any:
+        """Returns the value of a ref or a name. Arrays in it are read-only views of the store.
+
+        With `writable`, they may be written, and nobody else sees that. A name is awaited for
+        `timeout` seconds (None: for ever), and then raises KeyError. An object on disk waits as
+        long for room in memory, or 10 s if `timeout` is 0.
+
+        With `pinned`, large arrays and tensors are in pinned memory if the program uses CUDA.
+        """
     def get_or_put(
         self,
         name: str,
@@ -46,19 +72,34 @@ class Store:
         ttl: float | None = None,
         writable: bool = False,
         timeout: float | None = None,
-    ) -> Any: ...
+    ) -> Any:
+        """Returns the value of `name`. If there is none, stores what `factory()` returns.
+
+        Of all who ask at once, one runs its factory and the others wait. If it dies or raises,
+        another takes over. A wait of `timeout` seconds (None: for ever) raises TimeoutError.
+        """
     def create(
         self,
         shape: SupportsIndex | Sequence[SupportsIndex],
         dtype: DTypeLike | None = None,
         *,
         timeout: float | None = 10.0,
-    ) -> Draft: ...
-    def delete(self, name: str) -> None: ...
-    def names(self) -> list[str]: ...
-    def stats(self) -> dict[str, Any]: ...
-    def trim(self) -> None: ...
-    def close(self) -> None: ...
+    ) -> Draft:
+        """Returns a draft, whose `array` is built in place. Like `numpy.empty`, it is not zeroed.
+
+        A forked child keeps the bytes as they were at the fork. Its own writes stay private, as for
+        any array, so it cannot help to fill the draft.
+        """
+    def delete(self, name: str) -> None:
+        """Removes a name, or raises KeyError. Refs and views of its object stay valid."""
+    def names(self) -> list[str]:
+        """Returns all names, sorted."""
+    def stats(self) -> dict[str, Any]:
+        """Returns where the store's memory is, and its counts, as a dict."""
+    def trim(self) -> None:
+        """Returns all warm memory to the system now."""
+    def close(self) -> None:
+        """Ends this connection. Refs and views stay valid."""
     def __contains__(self, name: object, /) -> bool: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...

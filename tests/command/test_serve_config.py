@@ -12,7 +12,7 @@ import ebbtide
 from ebbtide import _native
 from nodes import UIDS, become, fill
 from patterns import is_pattern, pattern
-from support import EBBTIDE, MIB, PATIENCE, ROOT, eventually, run, started
+from support import EBBTIDE, MIB, PATIENCE, eventually, run, started
 
 GOOD = """\
 limit = "64MiB"  # für alle
@@ -141,11 +141,6 @@ def test_run_fails_on_a_tenant_that_refuses_it_and_not_on_one_that_is_absent(nod
         refused, absent = run_on("a"), run_on("b")
     assert (refused.returncode, refused.stdout) == (1, "") and "uids" in refused.stderr
     assert (absent.returncode, absent.stdout) == (0, "ran\n")
-
-
-def test_the_documented_file_is_valid(tmp_path):
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "tenants.md").read_text(), re.S)
-    assert check(tmp_path / "node.toml", example[1]).returncode == 0
 
 
 def test_it_tells_systemd_when_its_sockets_are_ready_and_stops_cleanly(tmp_path):

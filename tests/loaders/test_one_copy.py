@@ -65,6 +65,6 @@ def test_a_large_tensor_reaches_forkserver_workers_past_a_small_dev_shm():
 def test_the_plasma_guides_example_runs(served):
     need_modules("pyarrow")
     guide = (ROOT / "docs" / "plasma.md").read_text()
-    source = guide.split("```python\n")[1].split("```")[0].replace("/tmp/store.sock", str(served))
+    source = guide.split("```python\n")[1].split("```")[0].replace("store.sock", str(served))
     check = "\nimport support; print(support.is_in_store(table['x'].chunk(0).buffers()[1].address))"
     assert run_job("-c", source + check).stdout.splitlines() == ["499500", "b'hello'", "True"]

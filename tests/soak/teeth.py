@@ -1,6 +1,8 @@
 """Shows that the soak fails without each guard. Usage: python -m soak.teeth [GUARD...]
 
 It builds the package with the feature `soak-guards`, in which a variable names the guard to omit.
+That build also pauses between accesses to the table, since a race of a few instructions is
+otherwise all but never lost. If the soak still passes, a loom model of the race must fail.
 """
 
 import os

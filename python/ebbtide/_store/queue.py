@@ -90,18 +90,23 @@ class Queue:
         return None
 
     def put_nowait(self, obj: object) -> None:
+        """As `put`, without waiting."""
         self.put(obj, False)
 
     def get_nowait(self) -> Any:
+        """As `get`, without waiting."""
         return self.get(False)
 
     def qsize(self) -> int:
+        """Returns how many values are waiting."""
         return len(self._open_channel()) + sum(of == forks.lineage for of, _ in self._stalled)
 
     def empty(self) -> bool:
+        """Whether no value is waiting."""
         return self.qsize() == 0
 
     def full(self) -> bool:
+        """Whether `maxsize` values are waiting."""
         return not self._open_channel().has_room()
 
     def close(self) -> None:

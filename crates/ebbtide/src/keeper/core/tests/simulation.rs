@@ -1,5 +1,14 @@
 //! Tenants under one budget, whose members keep the rules but are slow or die at any point, on a
 //! kernel whose calls fail. Every step is checked against a model.
+//!
+//! - After every step, each live object and pinned block has its own bytes, each byte of the arena
+//!   has one place in the books, no limit is exceeded, and no id repeats.
+//! - A death is noticed within 1 s, and each request gets one reply.
+//! - At rest, the statistics are the model's and the kernel's, and a request that fits in the
+//!   tenant's reserve is granted.
+//! - At the end only the pages of live objects stay, and none once all members have died.
+//!
+//! Members act between the keeper's steps, never during one. `table::model` covers those races.
 
 mod calls;
 mod invariants;

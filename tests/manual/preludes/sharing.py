@@ -1,0 +1,3 @@
+import torch
+
+torch.save({"bias": torch.ones(8)}, "model.pt")
