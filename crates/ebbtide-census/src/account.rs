@@ -6,18 +6,27 @@ use crate::processes::Process;
 use crate::segments::Segment;
 use crate::totals::{EnclosingCgroup, Totals};
 
+/// The rows of `explain`, which add up to the total.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Category {
+    /// Processes' anonymous memory.
     Heap,
+    /// Shared memory, by segment.
     Shared,
+    /// Copies of files.
     Cache,
+    /// Slab, page tables and stacks.
     Kernel,
+    /// The hugetlb pool, used or not.
     HugePages,
+    /// In use, with no owner found.
     Unattributed,
+    /// Not in use.
     Free,
 }
 
 impl Category {
+    /// In the order that they are shown.
     pub const ALL: [Self; 7] = [
         Self::Heap,
         Self::Shared,
@@ -28,6 +37,7 @@ impl Category {
         Self::Free,
     ];
 
+    /// As JSON and the metrics spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Heap => "heap",
@@ -44,31 +54,45 @@ impl Category {
 /// Memory that belongs to no process or segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Line {
+    /// Page cache that was used lately.
     ActiveCache,
+    /// Page cache that goes first.
     InactiveCache,
+    /// Page cache that cannot be reclaimed.
     LockedCache,
+    /// Pages that are both in memory and in swap.
     SwapCache,
+    /// Of directories and inodes, and reclaimable.
     KernelCaches,
+    /// The rest of the kernel's.
     Kernel,
+    /// The part of the hugetlb pool that is in use.
     HugePagesUsed,
+    /// The rest of that pool.
     HugePagesFree,
+    /// Of processes that the scan did not see.
     UnseenHeap,
+    /// Of segments that the scan did not see.
     UnseenShared,
     /// In use, and in none of the kernel's counters.
     Uncounted,
+    /// For a cgroup, what is left of its limit.
     Free,
 }
 
+/// What an entry of an account is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Item {
     /// An index into the census's processes.
     Process(usize),
     /// An index into its segments.
     Segment(usize),
+    /// Neither of those.
     Line(Line),
 }
 
 impl Item {
+    /// The row that it counts under.
     pub fn category(self) -> Category {
         use Line::*;
         match self {
@@ -86,6 +110,7 @@ impl Item {
 /// Invariant: the entries sum to `total_bytes`.
 #[derive(Debug)]
 pub struct Account {
+    /// The machine's memory, or a cgroup's limit.
     pub total_bytes: u64,
     /// What the entries were fitted to.
     pub totals: Totals,
@@ -95,14 +120,17 @@ pub struct Account {
 type Shares = Vec<(Item, u64)>;
 
 impl Account {
+    /// Zero for an item that has no entry.
     pub fn bytes(&self, item: Item) -> u64 {
         self.entries.get(&item).copied().unwrap_or(0)
     }
 
+    /// Each item, with its bytes.
     pub fn entries(&self) -> impl Iterator<Item = (Item, u64)> {
         self.entries.iter().map(|(item, bytes)| (*item, *bytes))
     }
 
+    /// The sum of a category's entries.
     pub fn category_bytes(&self, category: Category) -> u64 {
         self.entries().filter(|(item, _)| item.category() == category).map(|(_, bytes)| bytes).sum()
     }

@@ -40,8 +40,10 @@ pub use segments::{Kind, Place, Segment};
 use totals::EnclosingCgroup;
 pub use totals::{Swap, Totals};
 
+/// One scan of a machine.
 #[derive(Debug)]
 pub struct Census {
+    /// All of its memory.
     pub machine: Account,
     /// The cgroup whose limit binds this process, or else its own. `None` in the root cgroup.
     pub cgroup: Option<CgroupAccount>,
@@ -53,12 +55,16 @@ pub struct Census {
     pub available_bytes: u64,
     /// The figures at the top of the cgroup mount, where programs in a container look.
     pub outermost_cgroup: Option<Totals>,
+    /// What the scan could not look at.
     pub unseen: Unseen,
 }
 
+/// The part of the memory that one cgroup pays for.
 #[derive(Debug)]
 pub struct CgroupAccount {
+    /// Where the cgroup is mounted.
     pub directory: PathBuf,
+    /// `None` if it has no limit.
     pub limit_bytes: Option<u64>,
     /// Its total is the limit, or else what is in use.
     pub account: Account,
@@ -94,6 +100,7 @@ impl Census {
         Ok(Self { machine, cgroup, processes, segments, available_bytes, outermost_cgroup, unseen })
     }
 
+    /// The process with this id, if the scan saw it.
     pub fn process(&self, pid: u32) -> Option<&Process> {
         self.processes.get(self.processes.binary_search_by_key(&pid, |process| process.pid).ok()?)
     }

@@ -22,6 +22,7 @@ const MAX_DEPTH: usize = 64;
 pub struct Unseen {
     /// This process is in a PID namespace, or `/proc` hides other users.
     pub outside_processes: bool,
+    /// How many could not be listed.
     pub unreadable_directories: usize,
     /// There were more tmpfs files than a scan lists.
     pub too_many_files: bool,

@@ -14,11 +14,14 @@ use crate::reader::{Reader, kib_field, number_field, open_directory};
 
 const MAX_COMMAND_BYTES: usize = 256;
 
+/// A process, as the scan saw it.
 #[derive(Debug)]
 pub struct Process {
+    /// In the scanner's PID namespace.
     pub pid: u32,
     /// The start of its command line, with spaces between the words.
     pub command: OsString,
+    /// Whether the command line goes on.
     pub is_command_cut: bool,
     /// Anonymous memory. A page that `n` processes share counts `1/n` for each.
     pub(crate) heap_bytes: u64,
@@ -32,6 +35,7 @@ pub struct Process {
 }
 
 impl Process {
+    /// Whether its files and mappings are closed to us.
     pub fn is_closed(&self) -> bool {
         self.closed_uid.is_some()
     }

@@ -12,21 +12,33 @@ use crate::reader::Device;
 
 const NOTABLE_BYTES: u64 = 1 << 20;
 
+/// Whose a segment is, as far as its name tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
+    /// An ebbtide store.
     Store,
+    /// Ray's object store.
     Ray,
+    /// A shared tensor.
     Torch,
+    /// `multiprocessing`'s shared memory, arenas and semaphores.
     Python,
+    /// A System V segment.
     SystemV,
+    /// Any other memory file.
     Memfd,
+    /// A shared mapping of no file.
     Anonymous,
+    /// A tmpfs file that has no name, but is still open or mapped.
     Deleted,
+    /// Any other file in a tmpfs.
     Tmpfs,
+    /// A file in `/dev/shm` that nobody has open or mapped.
     Orphan,
 }
 
 impl Kind {
+    /// As `explain` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Store => "store",
@@ -46,6 +58,7 @@ impl Kind {
 /// What keeps a segment in being, besides its holders.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
+    /// Nothing: it goes with its last holder.
     Nowhere,
     /// A name, as this process reaches it.
     File(PathBuf),
@@ -53,8 +66,11 @@ pub enum Place {
     RestOf(PathBuf),
     /// A System V id in our own IPC namespace.
     SystemV(u64),
+    /// A store's keeper.
     Keeper {
+        /// Its process.
         pid: u32,
+        /// The paths that it listens at.
         sockets: Vec<PathBuf>,
     },
 }
@@ -62,13 +78,16 @@ pub enum Place {
 /// A piece of shared memory.
 #[derive(Debug)]
 pub struct Segment {
+    /// What `explain` calls it.
     pub name: OsString,
+    /// Whose it is.
     pub kind: Kind,
     pub(crate) bytes: u64,
     /// Only the pages that are mapped could be counted.
     pub is_lower_bound: bool,
     /// The processes that have it open or mapped.
     pub pids: Vec<u32>,
+    /// What else keeps it.
     pub place: Place,
 }
 

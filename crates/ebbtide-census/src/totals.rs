@@ -9,26 +9,38 @@ use ebbtide_memory::internal::{Cgroup, field, read_text};
 /// All in bytes. None overlaps another, except as noted.
 #[derive(Clone, Debug, Default)]
 pub struct Totals {
+    /// All that is not free, and so overlaps the rest.
     pub used: u64,
+    /// Not in use.
     pub free: u64,
+    /// Processes' heaps and stacks.
     pub anonymous: u64,
+    /// Files of a tmpfs, and all other shared memory.
     pub shared: u64,
     /// Without shared memory, which the kernel's figure includes.
     pub cache: u64,
     /// Part of `cache`, as is `inactive_cache`.
     pub active_cache: u64,
+    /// The part of `cache` that goes first.
     pub inactive_cache: u64,
+    /// Both in memory and in swap.
     pub swap_cache: u64,
+    /// The kernel's reclaimable memory.
     pub kernel_caches: u64,
+    /// The rest of the kernel's.
     pub kernel: u64,
+    /// The part of the hugetlb pool that is in use.
     pub huge_pages_used: u64,
+    /// The rest of that pool.
     pub huge_pages_free: u64,
+    /// What is not in memory.
     pub swap: Swap,
 }
 
 /// On disk or compressed, and so no part of any total.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Swap {
+    /// What has been swapped out.
     pub used_bytes: u64,
     /// `None` for a cgroup.
     pub total_bytes: Option<u64>,

@@ -1,3 +1,5 @@
+//! The `ebbtide` command, without Python.
+
 use std::process::ExitCode;
 
 use ebbtide::internal::Launcher;

@@ -15,7 +15,9 @@ use smol_str::SmolStr;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(untagged)]
 pub enum Step {
+    /// Into a mapping.
     Key(SmolStr),
+    /// Into a list.
     Index(usize),
 }
 

@@ -30,8 +30,11 @@ const V2: Vocabulary = Vocabulary {
     reclaimable: ["inactive_file", "active_file"],
 };
 
+/// A memory cgroup, of either version.
 pub struct Cgroup {
+    /// Where its files are.
     pub directory: PathBuf,
+    /// Whether they have the names of version 1.
     pub is_v1: bool,
     /// Whether it is the top of its mount, which in a container hides the cgroups above.
     is_outermost: bool,
@@ -91,6 +94,7 @@ impl Cgroup {
         read_text(&self.directory.join(file))?.trim().parse().ok()
     }
 
+    /// The least of its limits, or `None` if it has none.
     pub fn limit_bytes(&self) -> Option<u64> {
         let limits = self.vocabulary().limits.iter().filter_map(|file| self.number(file));
         limits.chain(self.hidden_limit_bytes()).min().filter(|limit| *limit < UNLIMITED_FROM_BYTES)
@@ -109,6 +113,7 @@ impl Cgroup {
         self.directory.join("release_agent").exists()
     }
 
+    /// What it is charged for, page cache included.
     pub fn usage_bytes(&self) -> Option<u64> {
         self.number(self.vocabulary().usage)
     }

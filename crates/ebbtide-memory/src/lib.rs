@@ -36,6 +36,7 @@ pub struct Gauge {
 }
 
 impl Gauge {
+    /// Follows this process, also if it moves to another cgroup.
     pub fn of_this_process() -> Self {
         Self { root: "/".into(), pid: None }
     }
@@ -45,6 +46,7 @@ impl Gauge {
         Self { pid: Some(pid), ..Self::of_this_process() }
     }
 
+    /// The least room that any of those limits leaves now.
     pub fn read(&self) -> Headroom {
         self.read_with_cgroup().0
     }

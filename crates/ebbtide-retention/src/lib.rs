@@ -54,6 +54,7 @@ impl Retention {
         retention
     }
 
+    /// Whether it was set to keep memory for longer than the default.
     pub fn is_set_long(&self) -> bool {
         self.base_ms > BASE_MS
     }

@@ -2,6 +2,7 @@ use std::io;
 
 use crate::full::{Full, Limit};
 
+/// What every call that can fail returns.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Everything that can go wrong. Each message says what happened and what to do.
@@ -31,7 +32,12 @@ pub enum Error {
     Interrupted,
     /// The kernel refused something.
     #[error("cannot {action}: {source}")]
-    System { action: &'static str, source: io::Error },
+    System {
+        /// What was tried, as in "map the table".
+        action: &'static str,
+        /// What the kernel said.
+        source: io::Error,
+    },
 }
 
 impl From<Full> for Error {

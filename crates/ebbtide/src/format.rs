@@ -44,7 +44,9 @@ struct Header {
 pub struct ArrayHeader<'a> {
     /// NumPy's type string, such as `<f4`.
     pub dtype: &'a [u8],
+    /// The length of each side.
     pub shape: &'a [u64],
+    /// Whether it is column-major.
     pub fortran_order: bool,
 }
 
@@ -87,6 +89,7 @@ impl ArrayHeader<'_> {
 pub struct Array {
     /// NumPy's type string: byte order, kind and size, such as `<f4` or `|u1`.
     pub dtype: String,
+    /// The length of each side.
     pub shape: Vec<u64>,
     /// Whether the first index varies fastest.
     pub fortran_order: bool,
@@ -99,9 +102,12 @@ impl From<ArrayHeader<'_>> for Array {
     }
 }
 
+/// What kind of value an object is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contents<'a> {
+    /// Plain bytes.
     Bytes,
+    /// An array that any language can read.
     Array(ArrayHeader<'a>),
     /// Private to the Python package.
     Pickle,
@@ -114,11 +120,14 @@ pub enum Contents<'a> {
 /// What an object holds, and where in it the data lies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout<'a> {
+    /// What the header says.
     pub contents: Contents<'a>,
+    /// Offsets from the object's start.
     pub data: Range<usize>,
 }
 
 impl<'a> Layout<'a> {
+    /// The data comes right after the header, aligned.
     #[inline]
     pub fn new(contents: Contents<'a>, data_bytes: usize) -> Self {
         let description_bytes = match contents {

@@ -10,6 +10,7 @@ use crate::Size;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Full {
+    /// Which was hit.
     pub limit: Limit,
     /// The size of the block, if one was wanted.
     pub wanted_bytes: Option<u64>,
@@ -27,24 +28,35 @@ pub struct Full {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Limit {
+    /// The store's own limit.
     Store {
+        /// Its size.
         bytes: u64,
     },
+    /// The tenant's own limit.
     Tenant {
+        /// Its size.
         bytes: u64,
     },
     /// What tenants share beyond their reserves, and how much of it the other tenants hold.
     Pool {
+        /// This tenant's reserve.
         reserve_bytes: u64,
+        /// What all reserves leave.
         pool_bytes: u64,
+        /// What the others have borrowed.
         others_bytes: u64,
     },
     /// Free memory, be it bounded by a container or by the machine.
     Headroom,
+    /// The limit of the writer's cgroup, or of one above it.
     Container {
+        /// Its size.
         bytes: u64,
     },
+    /// The machine's memory.
     Machine {
+        /// Its size.
         bytes: u64,
     },
     /// It refused to back a page, as where overcommit is strict.
@@ -53,32 +65,42 @@ pub enum Limit {
     Process,
     /// The store's address range.
     Arena {
+        /// Its size.
         bytes: u64,
     },
     /// What `ulimit` allows a store's files.
     FileSize {
+        /// The largest file.
         bytes: u64,
     },
+    /// Objects that exist at once.
     Objects {
+        /// The most that there may be.
         count: u32,
     },
+    /// Names that exist at once.
     Names {
+        /// The most that there may be.
         count: u32,
     },
     /// What the keeper may spend on a tenant's names.
     NameBytes {
+        /// The most that they may take.
         bytes: u64,
     },
     /// Names, refs inside objects and second tickets.
     Holds {
+        /// The most that there may be.
         count: u64,
     },
     /// Connected processes.
     Members {
+        /// The most that there may be.
         count: usize,
     },
     /// A forked child got no member record: there were none left, or no descriptor.
     Fork {
+        /// How many member records there are.
         count: usize,
     },
 }
@@ -87,12 +109,19 @@ pub enum Limit {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum DiskFault {
+    /// Writes that would make room have not ended.
     #[error("the disk is still writing")]
     Busy,
+    /// The file has reached its limit.
     #[error("the spill limit ({}) is reached", Size(*bytes))]
-    Limit { bytes: u64 },
+    Limit {
+        /// Its size.
+        bytes: u64,
+    },
+    /// The system's error number.
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Errno(i32),
+    /// What was read back has the wrong checksum.
     #[error("its data is damaged")]
     Damaged,
 }
@@ -101,29 +130,38 @@ pub enum DiskFault {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Holder {
+    /// Who or what it is.
     pub kind: HolderKind,
+    /// The memory of the objects that it keeps.
     pub bytes: u64,
+    /// How many those are.
     pub objects: u64,
 }
 
+/// What can keep an object.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HolderKind {
     /// The pid is as the process sees it.
     Process {
+        /// Its id.
         pid: u32,
+        /// The start of its command line.
         label: String,
     },
+    /// Messages that have not been received.
     InTransit,
     /// Names, and objects that contain refs.
     Stored,
 }
 
 impl Full {
+    /// With no figures yet.
     pub fn new(limit: Limit) -> Self {
         let holders = Vec::new();
         Self { limit, wanted_bytes: None, room_bytes: 0, is_hopeless: false, disk: None, holders }
     }
 
+    /// Adds the size of the block that was wanted.
     pub fn wanting(self, bytes: u64) -> Self {
         Self { wanted_bytes: Some(bytes), ..self }
     }

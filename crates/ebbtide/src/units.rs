@@ -58,7 +58,9 @@ pub enum Retain {
     /// About 2 s, and up to 60 s for demand that has come back before.
     #[default]
     Adaptive,
+    /// For this long after its last use.
     For(Duration),
+    /// Until it is trimmed, or its room is needed.
     Forever,
 }
 

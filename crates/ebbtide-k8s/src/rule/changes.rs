@@ -16,38 +16,50 @@ use super::quantity::SizeLimit;
 use super::{exemptions, unknown};
 use crate::tree::{Node, Step};
 
+/// Which containers get a mount at `/dev/shm`, and how large its volume may grow.
 #[derive(Clone, Default)]
 pub struct Rule {
     /// If there are any, only these get the mount, even if they are init or infrastructure.
     pub containers: Vec<String>,
+    /// For the volumes that it adds.
     pub size_limit: Option<SizeLimit>,
 }
 
 /// An item for the list under `key` in the mapping at `holder`. The list may not exist yet.
 #[derive(Serialize)]
 pub struct Addition {
+    /// The path from the document's root.
     pub holder: Vec<Step>,
+    /// Such as `volumes`.
     pub key: &'static str,
+    /// What to append.
     pub item: Rc<Value>,
 }
 
+/// What the rule makes of a container or a pod.
 pub enum Verdict {
     /// The container named lacks the mount, and a patch adds it.
     Missing(String),
     /// The rule leaves it as it is, so it takes a person to fix it.
     Mistake {
+        /// What is wrong.
         problem: String,
+        /// What to do about it.
         fix: String,
     },
+    /// Left alone, for this reason.
     Skipped(String),
+    /// It needs nothing, for this reason.
     Fine(String),
     /// It has containers, in a shape that the rule does not know.
     Unknown,
 }
 
+/// A verdict, and the object that it is on.
 pub struct Remark {
     /// Such as `Deployment/train`.
     pub object: String,
+    /// What the rule found.
     pub verdict: Verdict,
 }
 
@@ -66,9 +78,12 @@ impl fmt::Display for Remark {
     }
 }
 
+/// All that the rule has to say of one document.
 #[derive(Default)]
 pub struct Changes {
+    /// What a patch inserts.
     pub additions: Vec<Addition>,
+    /// Each with the path of what it is about.
     pub remarks: Vec<(Vec<Step>, Remark)>,
     /// What else has containers, in a shape that the rule does not know.
     pub unknown: Vec<(Vec<Step>, Remark)>,

@@ -8,7 +8,9 @@ use crate::tree::{Node, Step};
 /// Data that Kubernetes would not take, where the rule has to read it.
 #[derive(Debug)]
 pub struct Malformed {
+    /// Where it is, from the document's root.
     pub path: Vec<Step>,
+    /// What is wrong there.
     pub problem: String,
 }
 

@@ -18,6 +18,7 @@ use splice::Splice;
 use crate::rule::{Addition, Remark, Rule};
 use crate::tree::{Document, Step};
 
+/// What the rule says of a file, by line.
 #[derive(Default)]
 pub struct Report {
     /// In the order of their lines. There are none if the file holds no workload.
@@ -64,6 +65,7 @@ pub fn kustomize_patches(source: &Source) -> Result<Vec<String>, Refusal> {
     Ok(paths)
 }
 
+/// Applies the rule without editing.
 pub fn check(source: &Source, rule: &Rule) -> Result<Report, Refusal> {
     let mut report = Report::default();
     parse::each_document(source, |document| report.cover(source, &document, rule).map(drop))?;
@@ -74,9 +76,11 @@ pub fn check(source: &Source, rule: &Rule) -> Result<Report, Refusal> {
 pub struct Patch<'a> {
     source: &'a Source,
     splices: Vec<Splice>,
+    /// What was added, skipped and found.
     pub report: Report,
 }
 
+/// Works out the edits that the rule asks for, and proves them.
 pub fn patch<'a>(source: &'a Source, rule: &Rule) -> Result<Patch<'a>, Refusal> {
     let mut patch = Patch { source, splices: Vec::new(), report: Report::default() };
     parse::each_document(source, |document| {
@@ -91,10 +95,12 @@ pub fn patch<'a>(source: &'a Source, rule: &Rule) -> Result<Patch<'a>, Refusal> 
 }
 
 impl Patch<'_> {
+    /// Whether the file stays as it is.
     pub fn is_empty(&self) -> bool {
         self.splices.is_empty()
     }
 
+    /// The file's new text.
     pub fn text(&self) -> String {
         splice::apply(&self.source.text, 0..self.source.text.len(), &self.splices)
     }

@@ -1,12 +1,15 @@
 //! A file's text, its encoding and its lines.
 
+/// A larger file is refused.
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 
 /// Why a file cannot be read, or cannot be edited safely.
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {problem}")]
 pub struct Refusal {
+    /// From 1.
     pub line: usize,
+    /// What is wrong there.
     pub problem: String,
 }
 
@@ -19,6 +22,7 @@ enum Encoding {
     },
 }
 
+/// A file of manifests.
 pub struct Source {
     /// With its byte-order mark, if it has one.
     pub(super) text: String,
@@ -29,6 +33,7 @@ pub struct Source {
 }
 
 impl Source {
+    /// Takes UTF-8, or UTF-16 with a byte-order mark.
     pub fn decode(bytes: Vec<u8>) -> Result<Self, Refusal> {
         let encoding = match bytes[..] {
             [0xff, 0xfe, ..] => Encoding::Utf16 { is_big_endian: false },

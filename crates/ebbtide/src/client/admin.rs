@@ -17,10 +17,12 @@ pub struct Admin {
 }
 
 impl Admin {
+    /// Reaches a store without becoming a member.
     pub fn connect(address: &Address, timeout: Duration) -> Result<Self> {
         Ok(Self { link: Link::dial(address, Deadline::after(timeout), &mut None)?.link, timeout })
     }
 
+    /// The store's figures.
     pub fn stats(&mut self) -> Result<Stats> {
         match self.call(&Request::Stats)? {
             Reply::Stats(stats) => Ok(stats),
@@ -28,6 +30,7 @@ impl Admin {
         }
     }
 
+    /// All of its names.
     pub fn names(&mut self) -> Result<Vec<NamedObject>> {
         list_pages(|request| self.call(request))
     }
@@ -41,6 +44,7 @@ impl Admin {
         }
     }
 
+    /// Returns its warm memory to the system.
     pub fn trim(&mut self) -> Result<()> {
         self.call(&Request::Trim).map(drop)
     }

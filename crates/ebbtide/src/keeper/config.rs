@@ -32,6 +32,7 @@ impl Config {
         Self { limit_bytes: Some(limit.0), ..self }
     }
 
+    /// How long freed memory stays warm.
     pub fn retain(self, retain: Retain) -> Self {
         Self { retain, ..self }
     }

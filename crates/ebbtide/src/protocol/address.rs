@@ -77,6 +77,7 @@ impl fmt::Debug for Secret {
 pub enum Address {
     /// A store started by `ebbtide serve`.
     Path(PathBuf),
+    /// A job's own store, whose socket's name follows from the secret.
     Private(Secret),
     /// A private store's socket without its secret, good for statistics only.
     Abstract(Vec<u8>),

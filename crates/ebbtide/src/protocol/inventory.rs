@@ -23,31 +23,41 @@ pub struct Inventory {
 /// An object with several holders counts for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ListedMember {
+    /// In the member's own PID namespace.
     pub pid: u32,
+    /// The memory of the objects that it holds.
     pub bytes: u64,
+    /// How many those are.
     pub objects: u64,
     /// The memory that nothing else keeps, and that so goes when this member does.
     pub sole_bytes: u64,
 }
 
+/// One of a store's largest objects.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ListedObject {
+    /// Its slot and generation.
     pub id: ObjectId,
     /// The first of its names, cut to [`Inventory::MAX_NAME_BYTES`]. Observers get none.
     pub name: Option<String>,
+    /// Whether the name goes on.
     pub is_name_cut: bool,
     /// Whether it has one, be that shown or not.
     pub has_name: bool,
+    /// Its size.
     pub bytes: u64,
+    /// Whether it is on disk and not in memory.
     pub is_spilled: bool,
     /// The memory that goes when its first name and all of its holders let go: its own, and that
     /// of the objects which only it contains. Zero if anything else keeps it.
     pub frees_bytes: u64,
     /// Since the keeper first saw it, which is within a quarter of a second of its creation.
     pub age: Duration,
+    /// In that process's own PID namespace.
     pub creator_pid: u32,
     /// At most [`Inventory::MAX_HOLDERS`]. Empty if only a name, a container or a ticket holds it.
     pub holder_pids: Vec<u32>,
+    /// Whether that list is cut.
     pub has_more_holders: bool,
     /// The line of code that created it, if its creator said.
     pub origin: Option<String>,
@@ -64,9 +74,13 @@ pub(crate) struct InventoryPage {
 
 impl Inventory {
     // Together these keep a page within one message.
+    /// How many of the largest objects are listed.
     pub const MAX_OBJECTS: usize = 80;
+    /// A longer name is cut.
     pub const MAX_NAME_BYTES: usize = 256;
+    /// A longer origin is cut.
     pub const MAX_ORIGIN_BYTES: usize = 100;
+    /// How many holders an object lists.
     pub const MAX_HOLDERS: usize = 8;
 
     /// Adds up the pages that `fetch` gives for each starting slot.

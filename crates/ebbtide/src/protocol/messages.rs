@@ -236,10 +236,13 @@ impl From<Shortage> for Full {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct NamedObject {
+    /// What it is found by.
     pub name: String,
     /// With the object's header.
     pub bytes: u64,
+    /// Since it got the name.
     pub age: Duration,
+    /// `None` for a name with no time to live.
     pub expires_in: Option<Duration>,
 }
 
@@ -269,7 +272,9 @@ pub struct Stats {
     pub pinned_bytes: u64,
     /// The most that the arena has held.
     pub peak_bytes: u64,
+    /// How many objects there are.
     pub objects: u64,
+    /// How many names there are.
     pub names: u64,
     /// Connected processes.
     pub members: u64,

@@ -37,6 +37,7 @@ pub(crate) fn checksum(bytes: &[u8], first_stretch: u64) -> u64 {
     hashes.fold(0, u64::wrapping_add)
 }
 
+/// Refuses a name that is empty or too long.
 pub fn check_name(name: &str) -> crate::Result<()> {
     match name.len() {
         1..=MAX_NAME_BYTES => Ok(()),

@@ -9,30 +9,44 @@ use crate::{Error, Result, Retain};
 /// A node's configuration. The sockets differ, and the reserves fit the limit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeConfig {
+    /// The most that all tenants hold together.
     pub limit_bytes: u64,
+    /// How long freed memory stays warm.
     pub retain: Retain,
+    /// `None` for a node that never spills.
     pub spill: Option<SpillConfig>,
+    /// Each gets a store of its own.
     pub tenants: Vec<TenantConfig>,
 }
 
+/// Where a node's tenants spill.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SpillConfig {
+    /// Each tenant has a nameless file there.
     pub directory: PathBuf,
+    /// The most disk space for all of them.
     pub limit_bytes: Option<u64>,
 }
 
+/// One tenant of a node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TenantConfig {
+    /// What statistics and logs call it.
     pub name: String,
+    /// Where it listens.
     pub socket: PathBuf,
+    /// Its part of the memory.
     pub quota: Quota,
     /// Sorted. Without any, the tenant is the server's own user and root.
     pub users: Vec<u32>,
 }
 
+/// A tenant's part of a node's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quota {
+    /// What no other tenant can take.
     pub reserve_bytes: u64,
+    /// The most that it may hold, reserve included.
     pub limit_bytes: u64,
 }
 
@@ -41,14 +55,17 @@ pub struct Quota {
 pub struct RunningNode {
     /// The server's user.
     pub owner: u32,
+    /// What it has applied.
     pub config: NodeConfig,
 }
 
 /// Why a reload ends a tenant's store.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Ending {
+    /// No tenant has its socket.
     #[error("its socket is no longer listed")]
     Removed,
+    /// Another tenant has its socket.
     #[error("it was renamed")]
     Renamed,
     /// Memory that a process has mapped cannot be taken from it, so that user could go on reading.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 /// A process, told apart from any that later reuses its id, and from those of other machines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
+    /// In its own PID namespace.
     pub pid: u32,
     pub(crate) start_ticks: u64,
     /// Digest of the boot and the PID namespace in which `pid` has meaning.
@@ -21,10 +22,12 @@ impl ProcessId {
     /// Nobody can see it, so it keeps nothing alive.
     pub(crate) const NOBODY: Self = Self { pid: 0, start_ticks: 0, realm: 0 };
 
+    /// The process that has this id here and now.
     pub fn of(pid: u32) -> Self {
         Self { pid, start_ticks: start_ticks(pid).unwrap_or(0), realm: own_realm() }
     }
 
+    /// This process.
     pub fn current() -> Self {
         Self::of(std::process::id())
     }
@@ -34,6 +37,7 @@ impl ProcessId {
         self.start_ticks != 0 && self.realm == own_realm()
     }
 
+    /// False once it has gone, even if another has its id.
     pub fn is_running(&self) -> bool {
         match start_ticks(self.pid) {
             Ok(ticks) => ticks == self.start_ticks,

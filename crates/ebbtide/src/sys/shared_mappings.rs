@@ -11,9 +11,13 @@ use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
 /// A range of a process's addresses, and the file that it shows.
 pub struct FileMapping<'a> {
+    /// Its addresses.
     pub range: Range<u64>,
+    /// The file's device.
     pub device: fs::Dev,
+    /// The file's inode.
     pub inode: u64,
+    /// The file's name, as the kernel gives it.
     pub path: &'a [u8],
 }
 

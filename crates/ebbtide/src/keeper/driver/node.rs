@@ -44,6 +44,7 @@ pub struct Node {
 }
 
 impl Node {
+    /// Starts a store for each tenant.
     pub fn start(config: &NodeConfig) -> Result<Self> {
         let (budget, served) = Default::default();
         let owner = rustix::process::geteuid().as_raw();
@@ -54,6 +55,7 @@ impl Node {
         Ok(node)
     }
 
+    /// The configuration in force.
     pub fn running(&self) -> &RunningNode {
         &self.running
     }
