@@ -1,19 +1,18 @@
-"""A `DataLoader` that uses the store without patching anything."""
+"""A `DataLoader` that uses the store, and patches nothing but its own workers."""
 
 import multiprocessing
 import multiprocessing.context
 import multiprocessing.queues
+import multiprocessing.util
 import pickle
 from typing import Any
 
 import torch.utils.data
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ebbtide._transport import parcel
 from ebbtide._transport.lane import Lane
-from ebbtide.adapters import _lanes
+from ebbtide.adapters import _lanes, _patching
 from ebbtide.adapters.multiprocessing import open_lane
-from ebbtide.adapters.torch.collate import collate_tensors
 
 __all__ = ["DataLoader"]
 
@@ -21,23 +20,16 @@ __all__ = ["DataLoader"]
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     """`torch.utils.data.DataLoader`, with the same arguments, whose batches go through the store.
 
-    It uses only the `multiprocessing_context` and `collate_fn` arguments, so it keeps working
-    when a trainer rebuilds the loader.
+    It uses only the `multiprocessing_context` argument, so it keeps working when a trainer
+    rebuilds the loader.
     """
 
-    collate_fn: Any
     multiprocessing_context: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.num_workers > 0 and not isinstance(self.multiprocessing_context, _Context):
             self.multiprocessing_context = _Context(self.multiprocessing_context)
-        if self.collate_fn is torch.utils.data.default_collate:
-            self.collate_fn = _collate
-
-
-def _collate(batch: Any) -> Any:
-    return collate(batch, collate_fn_map={**default_collate_fn_map, torch.Tensor: collate_tensors})
 
 
 class _Packed:
@@ -55,6 +47,7 @@ class _Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         super().__init__(maxsize, ctx=context)
         with _lanes.carrying_tensors():
             self._lane = open_lane()
+        multiprocessing.util.register_after_fork(self, lambda _: _patch_collation())
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         super().put(obj if self._lane is None else _Packed(self._lane, obj), block, timeout)
@@ -66,6 +59,11 @@ class _Queue(multiprocessing.queues.Queue):  # type: ignore[type-arg]
         stock, handed = state
         super().__setstate__(stock)
         self._lane = handed and _lanes.take_over(*handed)
+        _patch_collation()
+
+
+def _patch_collation() -> None:
+    _patching.apply("torch.collate", "patch", torch)
 
 
 class _Context(multiprocessing.context.BaseContext):

@@ -56,6 +56,17 @@ KINDS = [
     "values_multiprocessing",
     "values_multiprocess",
 ]
+LIBRARIES = [
+    *(
+        f"{kind}_{strategy}"
+        for kind in ("images", "detection", "monai", "geometric")
+        for strategy in ("file_descriptor", "file_system")
+    ),
+    "pandas",
+    "polars",
+]
+# Their libraries copy what they unpickle.
+LIBRARIES_THAT_COPY = ["pictures", "dask_processes"]
 GRAIN = [
     "dataset_with_state",
     "loader_with_state",
@@ -99,9 +110,7 @@ def test_torch(name, releases):
 @pytest.mark.parametrize("name", TORCH + TORCH_OFF_THE_STORE)
 def test_our_loader_class_with_no_patching(name):
     need_modules("torch")
-    # Unpatched, a direct call of `default_collate` in a worker uses torch's own shared memory.
-    uses_store = name in TORCH and name != "aliases_stay_aliased"
-    check("torch_loaders.py", name, uses_store, way="class")
+    check("torch_loaders.py", name, name in TORCH, way="class")
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -109,6 +118,25 @@ def test_our_loader_class_with_no_patching(name):
 def test_other_kinds_of_batch(name, releases):
     need_modules("torch", "pyarrow", "multiprocess", "ml_dtypes")
     check("kinds.py", name, True, releases=releases)
+
+
+@pytest.mark.parametrize("name", LIBRARIES + LIBRARIES_THAT_COPY)
+def test_real_libraries(name):
+    need_modules("torchvision", "monai", "torch_geometric", "pandas", "polars", "dask")
+    check("libraries.py", name, name in LIBRARIES)
+
+
+@pytest.mark.parametrize("name", [name for name in LIBRARIES if "_file_" in name])
+def test_real_libraries_with_our_loader_class(name):
+    need_modules("torchvision", "monai", "torch_geometric", "pandas", "polars", "dask")
+    check("libraries.py", name, True, way="class")
+
+
+@pytest.mark.parametrize("name", ["generated_calls", "built_in_place", "results_behave_as_usual"])
+@pytest.mark.parametrize("way", ["run", "class"])
+def test_a_collate_function_that_joins_its_samples(name, way):
+    need_modules("torch")
+    check("joining.py", name, True, way=way)
 
 
 @pytest.mark.parametrize("name", GRAIN)

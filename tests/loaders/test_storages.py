@@ -1,6 +1,9 @@
 """torch's storages, which can move, and a trainer's own heap."""
 
+import functools
 from pathlib import Path
+
+import pytest
 
 from support import EBBTIDE, need_modules, python
 
@@ -16,3 +19,23 @@ def test_a_storage_may_move_during_a_put_but_not_once_it_is_shared():
 def test_a_spawned_trainers_threads_get_their_own_arenas():
     need_modules("grain")
     assert int(python(PROGRAMS / "spawned_trainer.py", prefix=RUN).stdout) >= 8
+
+
+SHARING = [
+    "thousands_need_few_descriptors",
+    "they_stay_shared_wherever_they_go",
+    "a_kept_one_does_not_hold_the_others",
+    "a_third_holder_keeps_its_bytes",
+]
+
+
+@functools.cache
+def shared_on_queues():
+    return python(PROGRAMS / "shared_on_queues.py", *SHARING, prefix=RUN)
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_tensors_on_pools_and_queues(name):
+    need_modules("torch")
+    finished = shared_on_queues()
+    assert f"{name} 0" in finished.stdout.splitlines(), finished.stderr

@@ -177,6 +177,29 @@ def test_a_classs_own_buffers_are_out_of_band(store):
     assert bytes(got) == b"raw" * 1000 and is_in_store(np.frombuffer(got, "u1").ctypes.data)
 
 
+@ways
+@pytest.mark.parametrize(
+    "view",
+    [
+        memoryview(b""),
+        memoryview(b"abc" * MIB),
+        memoryview(np.arange(60_000, dtype="f4").reshape(300, 200)),
+        memoryview(bytearray(b"abcdef" * 100))[::2],
+    ],
+)
+def test_memoryviews(store, way, view):
+    got = way(store, {"view": view})["view"]
+    assert (type(got), got.format, got.shape) == (memoryview, view.format, view.shape)
+    assert got == view
+
+
+def test_a_memoryview_is_fetched_without_a_copy_or_refused_by_its_format(store):
+    got = through_the_store(store, memoryview(bytes(MIB)))
+    assert got.readonly and is_in_store(np.frombuffer(got, "u1").ctypes.data)
+    with pytest.raises(TypeError, match=r"memoryview of format '>f'"):
+        store.put(memoryview(np.ones(3, ">f4")))
+
+
 def test_arrow_buffers_are_out_of_band_and_aligned(store):
     need_modules("pyarrow")
     import pyarrow as pa

@@ -38,16 +38,16 @@ mod _native {
     use super::{
         connect::{connect, parse_size, rejoin, start_store},
         draft::Draft,
-        heap::{note_batch, share_one_arena},
+        heap::{note_batch, note_unpickling, share_one_arena},
         hooks::set_hooks,
         items::Items,
         k8s::plan_shm,
         main,
         memory::{allocator::set_numpy_handler, buffer::Buffer, source::StorageRanges},
         messages::{
-            builtins::is_built_in,
             channel::Channel,
             pipes::{receive, send},
+            plain::{count_plain_arrays, describe_small_array, small_array},
             receiving::Arrival,
             scope::Scope,
             views::{open_view, refer_to_view},

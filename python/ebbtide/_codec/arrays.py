@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ebbtide._codec import views
 from ebbtide._codec.packer import Call, Packer
-from ebbtide._native import Buffer
+from ebbtide._native import Buffer, describe_small_array, small_array
 
 if TYPE_CHECKING:
     import numpy as np
@@ -49,11 +49,11 @@ def reduce_array(array: Any, packer: Packer) -> Any:
         return _reduce_subclass(array, packer, ndarray)
     if not packer.takes_arrays:
         return views.reduce_array(array) if packer.refers_to_views else NotImplemented
+    if small := describe_small_array(array, packer.min_array_bytes):
+        return small_array, small
     dtype, flags = array.dtype, array.flags
     bits, is_plain = flags.num, is_number(dtype)
     if is_plain and bits & _LOOKED_AT == _USUAL:
-        if array.nbytes < packer.min_array_bytes:
-            return _small_array, (array.tobytes(), dtype.char, array.shape)
         return ndarray, (array.shape, dtype.char, _part(array, packer))
     is_writable = bits & (_WRITABLE | _WARNS_ON_WRITE) == _WRITABLE
     protocol = packer.imitated_protocol
@@ -129,11 +129,6 @@ def _numpy_keeps_axes() -> bool:
 
 def _ndarray() -> Any:
     return getattr(sys.modules.get("numpy"), "ndarray", None) or __import__("numpy").ndarray
-
-
-def _small_array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
-    """Quicker than NumPy's own pickle, which pays for our looking at each array."""
-    return _ndarray()(shape, dtype, data).copy()
 
 
 def _read_only(array: Any) -> Any:

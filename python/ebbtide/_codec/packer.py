@@ -12,6 +12,8 @@ Reducer: TypeAlias = Callable[[Any, "Packer"], Any]
 
 # From this size a part is an object of its own, so that it is freed on its own.
 LARGE_BYTES = 64 * 1024
+# Below this, bytes are quicker through a pipe.
+SMALL_BYTES = 4096
 
 _NOTHING = bytearray()
 

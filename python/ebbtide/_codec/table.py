@@ -7,15 +7,21 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ebbtide._codec import arrays, storages, tensors
+from ebbtide._codec import arrays, memoryviews, pandas, pictures, polars, storages, tensors
 from ebbtide._codec.packer import Packer, Reducer
 
 # By a class's module and name, so that nothing is imported. Subclasses are included.
 REDUCERS: dict[str, Reducer] = {
+    "builtins.memoryview": memoryviews.reduce_memoryview,
     "ebbtide.Ref": lambda ref, packer: packer.reduce_ref(ref),
     "numpy.ndarray": arrays.reduce_array,
     "numpy.ma.MaskedArray": arrays.reduce_masked,
     "numpy.ma.core.MaskedArray": arrays.reduce_masked,
+    "pandas.arrays.ArrowExtensionArray": pandas.reduce_column,
+    "pandas.core.arrays.arrow.array.ArrowExtensionArray": pandas.reduce_column,
+    "PIL.Image.Image": pictures.reduce_image,
+    "polars.dataframe.frame.DataFrame": polars.reduce_frame,
+    "polars.series.series.Series": polars.reduce_series,
     "torch.Tensor": tensors.reduce_tensor,
     "torch.storage.TypedStorage": storages.reduce_typed,
     "torch.storage.UntypedStorage": storages.reduce_untyped,
@@ -38,7 +44,7 @@ class _ByType(dict[type, Reducer | None]):
 _by_type = _ByType()
 
 
-class _Chunks(list[Any]):
+class Chunks(list[Any]):
     """A file to pickle into. Large bytes and strings are written as they are, and so not copied."""
 
     write = list.append
@@ -62,7 +68,7 @@ Pickler = with_table(pickle.Pickler)
 
 def split(value: object, packer: Packer, make_pickler: Callable[..., Any] = Pickler) -> list[Any]:
     """The parts of `value`. The first is its pickle: bytes, or a list of pieces if it is long."""
-    chunks = _Chunks()
+    chunks = Chunks()
     pickler = make_pickler(chunks, PROTOCOL, buffer_callback=packer.on_buffer)
     pickler.packer = packer
     pickler.dump(value)

@@ -9,21 +9,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from ebbtide import _native
-from ebbtide._codec import table, views
-from ebbtide._codec.packer import LARGE_BYTES, Packer, Reducer, same
+from ebbtide._codec import plain, table, views
+from ebbtide._codec.packer import LARGE_BYTES, SMALL_BYTES, Packer, Reducer, same
 from ebbtide._native import Ref
 from ebbtide._process import notices, roles
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.picklers import ForkingPickler
 
-# Below this, bytes are quicker through the pipe.
-_SMALL_BYTES = 4096
 # The table knows what these reducers do, and stands in for them.
 _KNOWN_REDUCERS = ("torch.multiprocessing.reductions", "ebbtide.")
 # Unpickling these takes any kind of buffer. Other classes get bytes, as they would from a pipe.
 _EXPORTERS = ("numpy", "pyarrow")
 
 _FORKING_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers
+_ALL_REDUCERS = _FORKING_REDUCERS, copyreg.dispatch_table
 
 
 class Message(Packer):
@@ -48,7 +47,7 @@ class Message(Packer):
 
     def takes_buffer(self, buffer: memoryview) -> bool:
         package = type(buffer.obj).__module__.partition(".")[0]
-        return buffer.nbytes >= _SMALL_BYTES and package in _EXPORTERS
+        return buffer.nbytes >= SMALL_BYTES and package in _EXPORTERS
 
     def make_pickler(self, file: Any, protocol: int, buffer_callback: Any) -> Any:
         pickler = table.Pickler(file, protocol, True, buffer_callback)
@@ -71,33 +70,39 @@ class Parcel(Message):
         Packer.__init__(self)
         self.lane = lane
         self.takes_tensors = lane.carries_tensors
-        self.min_array_bytes = 0 if lane.keeps_pipe_empty else _SMALL_BYTES
+        self.min_array_bytes = 0 if lane.keeps_pipe_empty else SMALL_BYTES
         self.imitated_protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
 
     def pack(self, value: object) -> bytes:
-        parts = table.split(value, self, self.make_pickler)
-        if len(parts) == 1 and type(parts[0]) is bytes:
-            return parts[0]
-        lane = self.lane
-        message, nbytes, fallback = _native.send(
-            lane.scope(), lane.absence, parts, lane.keeps_pipe_empty, self.loads
-        )
-        notices.count_batch(nbytes, fallback)
-        if multiprocessing.parent_process() is not None:
-            # Smaller batches leave the heap alone.
-            _native.note_batch(nbytes, nbytes >= LARGE_BYTES and roles.is_worker())
-        return message
+        return _send(self.lane, table.split(value, self, self.make_pickler), self.loads)
+
+
+def _send(lane: Lane, parts: list[Any], loads: bytes = b"") -> bytes:
+    """What goes down the pipe."""
+    if len(parts) == 1 and type(parts[0]) is bytes:
+        return parts[0]
+    message, nbytes, fallback = _native.send(
+        lane.scope(), lane.absence, parts, lane.keeps_pipe_empty, loads
+    )
+    notices.count_batch(nbytes, fallback)
+    if multiprocessing.parent_process() is not None:
+        # Smaller batches leave the heap alone.
+        _native.note_batch(nbytes, nbytes >= LARGE_BYTES and roles.is_worker())
+    return message
 
 
 def is_built_in(value: object) -> bool:
     """Whether a plain pickle will do, as for a pool's commonest messages."""
-    return _native.is_built_in(value, _FORKING_REDUCERS)
+    return _native.count_plain_arrays(value, _ALL_REDUCERS) == 0
 
 
 def dumps(lane: Lane, value: object, protocol: int | None = None) -> bytes:
-    if _native.is_built_in(value, _FORKING_REDUCERS):
+    arrays = _native.count_plain_arrays(value, _ALL_REDUCERS)
+    if arrays == 0:
         return pickle.dumps(value, protocol)
-    return Parcel(lane, protocol).pack(value)
+    if arrays is None or lane.keeps_pipe_empty:
+        return Parcel(lane, protocol).pack(value)
+    return _send(lane, plain.split(value))
 
 
 # On any other channel of multiprocessing, a ref travels under a ticket of the job's.

@@ -98,12 +98,19 @@ def send_tasks_through_lane(pool: Any, dumps: Callable[[Lane, object], Any]) -> 
     """A pool sends its tasks past the queue, straight down the pipe."""
     stock_setup = pool._setup_queues
 
+    def send(writer: Any, lane: Lane, task: object) -> None:
+        outer, sending.lane = sending.lane, lane
+        try:
+            writer.send_bytes(dumps(lane, task))
+        finally:
+            sending.lane = outer
+
     @functools.wraps(stock_setup)
     def _setup_queues(self: Any) -> None:
         stock_setup(self)
         writer = getattr(self._quick_put, "__self__", None)
         lane = getattr(writer, _LANE, None)
         if writer is not None and lane is not None:
-            self._quick_put = lambda task: writer.send_bytes(dumps(lane, task))
+            self._quick_put = functools.partial(send, writer, lane)
 
     pool._setup_queues = _setup_queues

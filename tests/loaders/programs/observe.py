@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 import zlib
 from collections.abc import Mapping
@@ -15,6 +16,13 @@ _seen_in_store = []
 def scenario(function):
     SCENARIOS[function.__name__] = function
     return function
+
+
+def loader_class():
+    """torch's, unless the test asks for ours."""
+    return __import__(
+        "ebbtide.torch" if os.environ.get("LOADER_CLASS") else "torch.utils.data", fromlist=["_"]
+    ).DataLoader
 
 
 def main():

@@ -10,11 +10,10 @@ import generate
 import numpy as np
 import torch
 import torch.multiprocessing as mp
-from observe import SCENARIOS, describe, main, scenario
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from observe import SCENARIOS, describe, loader_class, main, scenario
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-if os.environ.get("LOADER_CLASS"):
-    from ebbtide.torch import DataLoader
+DataLoader = loader_class()
 
 
 class Samples(Dataset):

@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -31,6 +31,7 @@ const IDLE_PAUSES: u32 = 8;
 
 /// The process whose watcher is running, since a forked child has none.
 static WATCHED_PID: AtomicU32 = AtomicU32::new(0);
+static IS_WORKER: AtomicBool = AtomicBool::new(false);
 static BATCHES: AtomicU64 = AtomicU64::new(0);
 static FAULTS: AtomicU64 = AtomicU64::new(0);
 /// How much freed memory glibc is now told to keep.
@@ -46,7 +47,18 @@ pub(super) fn note_batch(batch_bytes: u64, is_worker: bool) {
     // The first batch also paid for imports. Huge pages hide faults, but a batch is made of at
     // least its own size in samples.
     let faulted_bytes = if previous == 0 { 0 } else { faults.saturating_sub(previous) * 4096 };
-    let churn_bytes = faulted_bytes.max(batch_bytes);
+    IS_WORKER.store(is_worker, Relaxed);
+    make_room_for(faulted_bytes.max(batch_bytes));
+}
+
+pub(super) fn note_unpickling(bytes: u64) {
+    if bytes >= WORTHWHILE_BYTES && is_ours_to_tune() {
+        BATCHES.fetch_add(1, Relaxed);
+        make_room_for(bytes);
+    }
+}
+
+fn make_room_for(churn_bytes: u64) {
     let wanted = (4 * churn_bytes).clamp(2 * GLIBC_MMAP_BYTES, MOST_KEPT_BYTES);
     let is_watched = WATCHED_PID.load(Relaxed) == std::process::id();
     if churn_bytes < WORTHWHILE_BYTES || (is_watched && wanted <= KEPT_BYTES.load(Relaxed)) {
@@ -55,11 +67,7 @@ pub(super) fn note_batch(batch_bytes: u64, is_worker: bool) {
     if !is_watched {
         WATCHED_PID.store(std::process::id(), Relaxed);
         // Without the thread that lowers them again, the thresholds are not raised.
-        if std::thread::Builder::new()
-            .name("ebbtide-heap".into())
-            .spawn(move || watch(is_worker))
-            .is_err()
-        {
+        if std::thread::Builder::new().name("ebbtide-heap".into()).spawn(watch).is_err() {
             return WATCHED_PID.store(0, Relaxed);
         }
     }
@@ -74,7 +82,7 @@ pub(super) fn share_one_arena() {
 }
 
 /// Lives only while the thresholds are raised. It touches no Python object.
-fn watch(is_worker: bool) {
+fn watch() {
     let (gauge, mut seen, mut idle_pauses) = (Gauge::of_this_process(), 0, 0);
     while idle_pauses < IDLE_PAUSES {
         std::thread::sleep(WATCH_PAUSE);
@@ -86,7 +94,7 @@ fn watch(is_worker: bool) {
         }
     }
     give_back();
-    if is_worker {
+    if IS_WORKER.load(Relaxed) {
         trim_thread_arenas();
     }
     WATCHED_PID.store(0, Relaxed);

@@ -5,13 +5,16 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::OnceLock;
 
-use numpy::npyffi::{self, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, PY_ARRAY_API};
+use numpy::npyffi::{
+    self, NPY_ARRAY_C_CONTIGUOUS, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_WRITEABLE, PY_ARRAY_API,
+};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use pyo3::types::PyWeakrefReference;
+use pyo3::types::{PyBytes, PyWeakrefReference};
 
 use super::buffer::Buffer;
+use crate::errors::damaged;
 use crate::hooks::cached;
 
 const PLAIN_DTYPES: [&str; 14] = [
@@ -54,8 +57,13 @@ pub(crate) fn as_array<'a, 'py>(
 /// The type string of a dtype that the shared layout describes in full.
 #[inline]
 pub(crate) fn plain_dtype(dtype: &Bound<'_, PyArrayDescr>) -> Option<&'static [u8]> {
+    Some(PLAIN_DTYPES[number_of_plain(dtype)?].as_bytes())
+}
+
+#[inline]
+fn number_of_plain(dtype: &Bound<'_, PyArrayDescr>) -> Option<usize> {
     let descriptors = &numpy(dtype.py()).ok()?.descriptors;
-    let position = descriptors.iter().position(|plain| plain.is(dtype)).or_else(|| {
+    descriptors.iter().position(|plain| plain.is(dtype)).or_else(|| {
         // An unpickled dtype is a new object.
         let same = |plain: &Py<PyArrayDescr>| plain.bind(dtype.py()).num() == dtype.num();
         let is_bare = dtype.is_native_byteorder() != Some(false) && !dtype.has_fields();
@@ -63,8 +71,47 @@ pub(crate) fn plain_dtype(dtype: &Bound<'_, PyArrayDescr>) -> Option<&'static [u
             .iter()
             .position(same)
             .filter(|_| is_bare && dtype.getattr("metadata").is_ok_and(|m| m.is_none()))
-    })?;
-    Some(PLAIN_DTYPES[position].as_bytes())
+    })
+}
+
+/// `value` and its dtype's number, if it is a writable `ndarray` of a plain dtype, in C order.
+pub(crate) fn as_usual_array<'a, 'py>(
+    value: &'a Bound<'py, PyAny>,
+) -> Option<(&'a Bound<'py, PyUntypedArray>, usize)> {
+    const USUAL: c_int = NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_WRITEABLE;
+    /// What `broadcast_arrays` sets. Pickling takes such an array for read-only.
+    const WARNS_ON_WRITE: c_int = c_int::MIN;
+    let array = as_array(value)?;
+    // SAFETY: this is an array, whose fields may be read while the GIL is held.
+    let flags = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).flags };
+    (flags & (USUAL | WARNS_ON_WRITE) == USUAL).then_some((array, number_of_plain(&array.dtype())?))
+}
+
+/// A copy of a contiguous array's bytes, if they are less than `below_bytes`.
+pub(crate) fn to_bytes<'py>(
+    array: &Bound<'py, PyUntypedArray>,
+    below_bytes: usize,
+) -> Option<Bound<'py, PyBytes>> {
+    let bytes = contiguous_bytes(array).filter(|bytes| bytes.len() < below_bytes)?;
+    // SAFETY: the array has just said where its bytes are, and this thread keeps the GIL.
+    Some(PyBytes::new(array.py(), if bytes.is_empty() { &[] } else { unsafe { &*bytes } }))
+}
+
+/// A new array in C order that owns a copy of `bytes`. `dtype` is from [`as_usual_array`].
+pub(crate) fn from_bytes<'py>(
+    py: Python<'py>,
+    bytes: &[u8],
+    dtype: usize,
+    shape: &[u64],
+) -> PyResult<Bound<'py, PyAny>> {
+    let dtype = numpy(py)?.descriptors.get(dtype).ok_or_else(|| damaged("the array"))?;
+    // SAFETY: given no data, NumPy checks the shape and allocates for it.
+    let array = unsafe { new_array(dtype.bind(py).clone(), shape, ptr::null_mut(), 0)? };
+    let room = as_array(&array).and_then(contiguous_bytes).filter(|room| room.len() == bytes.len());
+    let room = room.ok_or_else(|| damaged("the array"))?.cast_mut();
+    // SAFETY: the new array has room for exactly these bytes, and nobody else has seen it.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), room.cast(), bytes.len()) };
+    Ok(array)
 }
 
 /// The array's bytes, if they lie side by side in either order.
@@ -148,7 +195,7 @@ pub(crate) fn view<'py>(
 }
 
 /// # Safety
-/// `Side` is a 64-bit integer, and `data` has room for the array for as long as that lives.
+/// `Side` is a 64-bit integer, and `data` is null or has room for the array while that lives.
 #[inline]
 unsafe fn new_array<'py, Side>(
     dtype: Bound<'py, PyArrayDescr>,

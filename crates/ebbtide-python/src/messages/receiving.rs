@@ -11,7 +11,7 @@ use crate::errors::{OrRaise, damaged};
 use crate::hooks::hooks;
 use crate::memory::buffer::{Access, Buffer};
 use crate::waiting::{NO_WAIT, attempt};
-use crate::{parts, refs, sessions};
+use crate::{heap, parts, refs, sessions};
 
 /// A message that has left its queue, and whose parts are yet to be fetched.
 #[pyclass(module = "ebbtide._native")]
@@ -96,6 +96,9 @@ impl Arrival {
                 }
             };
             let bytes = bytes.ok_or_else(|| damaged("the message"))?;
+            if number == 0 {
+                heap::note_unpickling(bytes.bytes().len());
+            }
             // The first part is the pickle, which is only read.
             Ok(Bound::new(py, if number == 0 { bytes } else { bytes.writable(py)? })?.into_any())
         };

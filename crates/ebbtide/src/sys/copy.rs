@@ -98,10 +98,12 @@ fn stream_with_avx(destination: &mut [u8], source: &[u8]) {
         // SAFETY: `from` has four vectors' bytes, and `to` is aligned. Nothing touches `to`
         // before the fence.
         unsafe {
-            let vectors = [0, 1, 2, 3].map(|index| _mm256_loadu_si256(from.add(index)));
-            for (to, vector) in to.0.iter_mut().zip(vectors) {
-                _mm256_stream_si256(to, vector);
-            }
+            // No closure or iterator, which only some builds would inline here.
+            let to = to.0.as_mut_ptr();
+            _mm256_stream_si256(to, _mm256_loadu_si256(from));
+            _mm256_stream_si256(to.add(1), _mm256_loadu_si256(from.add(1)));
+            _mm256_stream_si256(to.add(2), _mm256_loadu_si256(from.add(2)));
+            _mm256_stream_si256(to.add(3), _mm256_loadu_si256(from.add(3)));
         }
     }
     // Without it, these stores could become visible after the seal that publishes them.

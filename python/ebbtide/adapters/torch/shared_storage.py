@@ -4,6 +4,7 @@ They are not objects of the store: several processes write them, and the kernel 
 its last descriptor. torch passes them between processes exactly as it does its own.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -11,6 +12,9 @@ import threading
 from typing import Any
 
 from ebbtide._process import memfd
+from ebbtide._transport.picklers import ForkingPickler
+from ebbtide.adapters._queues import sending
+from ebbtide.adapters.torch import slabs
 
 _NEEDED = ("_new_shared_fd_cpu", "_new_using_fd_cpu", "_share_fd_cpu_")
 
@@ -59,3 +63,40 @@ def patch(storage_type: Any) -> None:
     if hasattr(storage_type, "_swap_data_ptr_"):
         storage_type._share_fd_cpu_ = share
         os.register_at_fork(after_in_child=_reset_lock)
+        _share_in_slabs(storage_type)
+
+
+def _share_in_slabs(storage_type: Any) -> None:
+    torch = sys.modules["torch"]
+    stock_reduce = ForkingPickler._extra_reducers.get(storage_type)
+    stock_is_shared, stock_share_memory = storage_type.is_shared, storage_type.share_memory_
+    if getattr(stock_reduce, "__module__", "") != "torch.multiprocessing.reductions":
+        return
+
+    def fits_a_slab(storage: Any) -> bool:
+        return (
+            storage.device.type == "cpu"
+            and 0 < storage.nbytes() <= slabs.MOST_STORAGE_BYTES
+            and not stock_is_shared(storage)
+            # Its files cost no descriptor, and outlast their sender.
+            and torch.multiprocessing.get_sharing_strategy() != "file_system"
+        )
+
+    def reduce(storage: Any) -> Any:
+        extent = slabs.extent_of(storage)
+        if extent is None and sending.lane is not None:
+            # Short of address space or descriptors, torch's own way may still do.
+            with _moving, contextlib.suppress(OSError, RuntimeError):
+                extent = slabs.move_in(storage) if fits_a_slab(storage) else None
+        return extent.reduce() if extent else stock_reduce(storage)
+
+    def is_shared(self: Any) -> bool:
+        return stock_is_shared(self) or slabs.extent_of(self) is not None
+
+    @functools.wraps(stock_share_memory)
+    def share_memory_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _moving:
+            return self if slabs.extent_of(self) else stock_share_memory(self, *args, **kwargs)
+
+    storage_type.is_shared, storage_type.share_memory_ = is_shared, share_memory_
+    ForkingPickler.register(storage_type, reduce)

@@ -1,5 +1,8 @@
-//! Spotting small messages that no reducer has a say in, which then need no pickler of ours.
+//! Plain messages: those of built-in types and usual arrays, in which no reducer has a say.
+//!
+//! They are the commonest, and too short to pay for a pickler that looks at each value in Python.
 
+use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyBytes, PyCFunction, PyDict, PyFloat, PyInt, PyList, PyModule, PyString, PyTuple,
@@ -8,26 +11,56 @@ use pyo3::types::{
 
 use super::sending::LARGE_BYTES;
 use crate::hooks::hooks;
+use crate::memory::arrays;
 
 /// Bounds the time and the depth of a look, and ends a cycle.
 const MOST_VALUES: usize = 64;
 
-/// Whether `value` is small, and all of types that `pickle` writes without the help of `reducers`.
+/// Its bytes, its dtype's number and its shape.
+type SmallArray<'py> = (Bound<'py, PyBytes>, usize, Bound<'py, PyTuple>);
+
+/// How many arrays a plain message has, or `None` for any other. `reducers` are the tables in
+/// which the program may have claimed a type.
 #[pyfunction]
-pub(crate) fn is_built_in(
+pub(crate) fn count_plain_arrays(
     value: &Bound<'_, PyAny>,
-    reducers: &Bound<'_, PyDict>,
-) -> PyResult<bool> {
+    reducers: [Bound<'_, PyDict>; 2],
+) -> PyResult<Option<usize>> {
     // Any function that is written in Python will do.
     let function = hooks()?.pack.bind(value.py()).get_type();
-    Ok(Look { function, reducers, values_left: MOST_VALUES, bytes: 0 }.accepts(value))
+    let mut look =
+        Look { function, reducers: &reducers, values_left: MOST_VALUES, bytes: 0, arrays: 0 };
+    Ok(look.accepts(value).then_some(look.arrays))
+}
+
+/// The arguments for [`small_array`], if `value` is a usual array of less than `below_bytes`.
+#[pyfunction]
+pub(crate) fn describe_small_array<'py>(
+    value: &Bound<'py, PyAny>,
+    below_bytes: usize,
+) -> PyResult<Option<SmallArray<'py>>> {
+    let Some((array, dtype)) = arrays::as_usual_array(value) else { return Ok(None) };
+    let bytes = arrays::to_bytes(array, below_bytes);
+    bytes.map(|bytes| Ok((bytes, dtype, PyTuple::new(value.py(), array.shape())?))).transpose()
+}
+
+/// Quicker than NumPy's own pickle.
+#[pyfunction]
+pub(crate) fn small_array<'py>(
+    py: Python<'py>,
+    bytes: &[u8],
+    dtype: usize,
+    shape: Vec<u64>,
+) -> PyResult<Bound<'py, PyAny>> {
+    arrays::from_bytes(py, bytes, dtype, &shape)
 }
 
 struct Look<'a, 'py> {
     function: Bound<'py, PyType>,
-    reducers: &'a Bound<'py, PyDict>,
+    reducers: &'a [Bound<'py, PyDict>],
     values_left: usize,
     bytes: usize,
+    arrays: usize,
 }
 
 impl Look<'_, '_> {
@@ -53,6 +86,7 @@ impl Look<'_, '_> {
                 || value.is_none()
                 || value.get_type().is(&self.function)
                 || self.goes_by_name(value)
+                || self.counts_as_array(value)
         }
     }
 
@@ -60,6 +94,15 @@ impl Look<'_, '_> {
     fn goes_by_name(&self, value: &Bound<'_, PyAny>) -> bool {
         value.is_exact_instance_of::<PyCFunction>()
             && value.getattr("__self__").is_ok_and(|owner| owner.is_exact_instance_of::<PyModule>())
-            && self.reducers.contains(value.get_type()).is_ok_and(|has_reducer| !has_reducer)
+            && self.is_unclaimed(value)
+    }
+
+    fn counts_as_array(&mut self, value: &Bound<'_, PyAny>) -> bool {
+        self.arrays += 1;
+        arrays::as_usual_array(value).is_some() && self.is_unclaimed(value)
+    }
+
+    fn is_unclaimed(&self, value: &Bound<'_, PyAny>) -> bool {
+        self.reducers.iter().all(|table| table.contains(value.get_type()).is_ok_and(|has| !has))
     }
 }
