@@ -1,17 +1,33 @@
 """Arrays from one process to another."""
 
+import collections
 import functools
 import multiprocessing
 import statistics
 import time
 from typing import Any
 
+import faster_fifo
 import numpy as np
 
 import ebbtide
 from harness import KIB, MIB, array_at, heading, row, seconds_per_call
 
 DEPTH = 8
+
+
+class Fifo:
+    """faster-fifo with room for as many, read with `get_many` as its docs advise."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._queue = faster_fifo.Queue(DEPTH * (nbytes + KIB))
+        self._received: collections.deque[Any] = collections.deque()
+        self.put = self._queue.put
+
+    def get(self) -> Any:
+        if not self._received:
+            self._received.extend(self._queue.get_many())
+        return self._received.popleft()
 
 
 def produce(queue: Any, nbytes: int, count: int) -> None:
@@ -45,6 +61,17 @@ def queue() -> None:
     ]
     ours, theirs = map(statistics.median, zip(*rates, strict=True))
     row("4 KiB", f"{ours:,.0f}/s", f"multiprocessing.Queue {theirs:,.0f}/s", ours / theirs, ">= 4")
+
+    for label, nbytes, count in [("4 KiB", 4 * KIB, 30_000), ("1 MiB", MIB, 1000)]:
+        rates = [
+            (
+                arrays_per_second(ebbtide.Queue(DEPTH), nbytes, count),
+                arrays_per_second(Fifo(nbytes), nbytes, count),
+            )
+            for _ in range(5)
+        ]
+        ours, theirs = map(statistics.median, zip(*rates, strict=True))
+        row(label, f"{ours:,.0f}/s", f"faster-fifo {theirs:,.0f}/s", ours / theirs, ">= 1.3")
 
     nbytes = 16 * MIB
     copy = functools.partial(np.copyto, array_at(nbytes, 0), array_at(nbytes, 0))

@@ -26,6 +26,7 @@ BENCHMARKS = {
     "allocator": "allocator",
     "shared_list": "sharing",
     "loaders": "loaders",
+    "loader_rivals": "loaders",
     "shm": "dev_shm",
     "k8s": "patching",
     "ray_objects": "on_ray",

@@ -1,6 +1,5 @@
 """Seeded synthetic datasets and a timing loop shared by the loader workloads."""
 
-import glob
 import io
 import os
 import time
@@ -112,24 +111,44 @@ def checksum(batch, crc=0):
     return zlib.crc32(array, crc)
 
 
-def usage(pid):
-    """User seconds, system seconds and minor faults of a process tree."""
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            stat = [int(x) for x in file.read().rpartition(")")[2].split()[7:15]]
-    except OSError:
-        return np.zeros(3)
-    tick = os.sysconf("SC_CLK_TCK")
-    total = np.array([(stat[4] + stat[6]) / tick, (stat[5] + stat[7]) / tick, stat[0] + stat[1]])
-    for path in glob.glob("/proc/[0-9]*/stat"):
-        try:
-            with open(path) as file:
-                parent = int(file.read().rpartition(")")[2].split()[1])
-        except OSError:
-            continue
-        if parent == pid:
-            total += usage(int(path.split("/")[2]))
-    return total
+def cpu_seconds():
+    """Of the whole machine, so that workers, keepers and the kernel's own threads all count."""
+    with open("/proc/stat") as file:
+        user, nice, system, _idle, _waiting, *interrupts = map(int, file.readline().split()[1:8])
+    return (user + nice + system + sum(interrupts)) / os.sysconf("SC_CLK_TCK")
+
+
+def loader(dataset, batch_size, collate=None, workers=2, **options):
+    """torch's loader, or the rival on threads that `LOADER` names, set up as its docs advise."""
+    from torch.utils import data
+
+    if (rival := os.environ.get("LOADER")) is None:
+        return data.DataLoader(
+            dataset, batch_size, num_workers=workers, collate_fn=collate, **options
+        )
+    batches = data.BatchSampler(range(len(dataset)), batch_size, drop_last=False)
+
+    def fetch(indices):
+        return (collate or data.default_collate)([dataset[i] for i in indices])
+
+    return {"nodes": _nodes, "spdl": _spdl}[rival](batches, fetch, workers)
+
+
+def _nodes(batches, fetch, workers):
+    from torchdata import nodes
+
+    source = nodes.SamplerWrapper(batches)
+    mapped = nodes.ParallelMapper(source, fetch, workers, in_order=True, method="thread")
+    return nodes.Loader(nodes.Prefetcher(mapped, 2 * workers))
+
+
+def _spdl(batches, fetch, workers):
+    from spdl.pipeline import PipelineBuilder
+
+    stages = PipelineBuilder().add_source(batches)
+    stages = stages.pipe(fetch, concurrency=workers, output_order="input").add_sink(2 * workers)
+    with (pipeline := stages.build(num_threads=workers)).auto_stop():
+        yield from pipeline
 
 
 def measure(label, batches, count):
@@ -138,13 +157,12 @@ def measure(label, batches, count):
     for i, batch in enumerate(batches, 1):
         crc = checksum(batch, crc)
         if i in (WARMUP, count - WARMUP):
-            marks.append((time.perf_counter(), usage(os.getpid())))
+            marks.append((time.perf_counter(), cpu_seconds()))
     assert i == count, f"expected {count} batches, got {i}"
     (t0, u0), (t1, u1) = marks
     timed = count - 2 * WARMUP
-    user, system, faults = (u1 - u0) / timed
     print(
         f"{label} checksum={crc:08x} batches/s={timed / (t1 - t0):.1f} "
-        f"user_ms={user * 1e3:.2f} sys_ms={system * 1e3:.2f} faults={faults:.0f}",
+        f"cpu_ms={(u1 - u0) / timed * 1e3:.3f}",
         flush=True,
     )

@@ -3,7 +3,6 @@
 import argparse
 
 import torch
-from torch.utils.data import DataLoader
 
 import common
 
@@ -30,14 +29,11 @@ def main():
 
     torch.set_num_threads(1)
     dataset, batch_size = common.build(args.workload, args.batches)
-    loader = DataLoader(
-        dataset,
-        batch_size,
-        num_workers=args.workers,
-        collate_fn={"varlen": pad, "ragged": as_list}.get(args.workload),
-        multiprocessing_context=args.start,
+    collate = {"varlen": pad, "ragged": as_list}.get(args.workload)
+    loader = common.loader(
+        dataset, batch_size, collate, args.workers, multiprocessing_context=args.start
     )
-    common.measure(f"torch {args.workload}", loader, len(loader))
+    common.measure(f"torch {args.workload}", loader, len(dataset) // batch_size)
 
 
 if __name__ == "__main__":
