@@ -26,11 +26,12 @@ start(128)
 first = raylet()
 kept = ray.get(ray.put(np.arange(MIB)))
 assert is_stored(80)
-# With no room at all, even the allocator's own write past the object finds no page.
-for free_bytes in (0, 4 * MIB):
+# First only the pages that no object has had yet are short. With no room at all, even the
+# allocator's own write past the object finds no page.
+for free_bytes, mib in [(90 * MIB, 110), (0, 40), (4 * MIB, 40)]:
     wait_to_hold(9 * MIB)
     fill_all_but(free_bytes)
-    assert not is_stored(40)
+    assert not is_stored(mib)
     os.remove("/dev/shm/neighbour")
     assert is_stored(40) and is_stored(60)
 assert np.array_equal(kept, np.arange(MIB)) and raylet() == first

@@ -95,7 +95,8 @@ fn admit(state: &mut State, allocator: &Allocator, allocation: &Allocation) -> R
     }
     let Some(Store { mapping, pages, is_short, .. }) = state.store() else { return Ok(true) };
     let now = now();
-    let holes = pages.add(&object, now).ok_or(Doubt::Allocation)?;
+    let has_room = |bytes| store_file::has_room(mapping, bytes);
+    let holes = pages.add(&object, now, has_room).ok_or(Doubt::Allocation)?;
     // They would differ if any call went round the virtual table.
     if pages.live_bytes() != allocator.live_bytes() {
         return Err(Doubt::Allocation);

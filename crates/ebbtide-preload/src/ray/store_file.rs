@@ -29,6 +29,13 @@ pub(super) fn check(store: &Mapping) -> Result<u64, Doubt> {
     Ok(status.st_ino)
 }
 
+pub(super) fn has_room(store: &Mapping, bytes: u64) -> bool {
+    // A file system with no limit reports no blocks.
+    fs::fstatvfs(store.file).is_ok_and(|room| {
+        room.f_blocks == 0 || room.f_bavail.saturating_mul(room.f_frsize) >= bytes
+    })
+}
+
 pub(super) fn punch(store: &Mapping, pages: &Extent) -> Result<(), Errno> {
     allocate(store, FallocateFlags::PUNCH_HOLE, pages)
 }

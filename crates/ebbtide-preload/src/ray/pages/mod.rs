@@ -70,7 +70,14 @@ impl Pages {
     }
 
     /// Notes a new object, and gives the pages to back for it. `None` if it overlaps another.
-    pub(super) fn add(&mut self, object: &Extent, now: Millis) -> Option<Vec<Extent>> {
+    ///
+    /// `has_room` says whether the store's file system could take so many more bytes.
+    pub(super) fn add(
+        &mut self,
+        object: &Extent,
+        now: Millis,
+        has_room: impl FnOnce(u64) -> bool,
+    ) -> Option<Vec<Extent>> {
         let gap = self.gap_at(object.start);
         if object.start < gap.start || gap.end < object.end || gap.end == object.start {
             return None;
@@ -82,8 +89,12 @@ impl Pages {
             self.retention.note_reused(now, size(&overlap(piece, &pages)), *used_at);
         }
         self.warm.remove(pages.clone());
-        // Until a page has gone back, new ones are left to their writers, as in a stock Ray.
-        if self.has_returned && self.untouched_from < pages.end {
+        // New pages are left to their writers, who back them in parallel, as in a stock Ray.
+        // Unless the room for them is short, perhaps since others have taken what we gave back.
+        if self.has_returned
+            && self.untouched_from < pages.end
+            && !has_room(self.returned_bytes + size(&(self.untouched_from..self.capacity_bytes)))
+        {
             self.note_returned(self.untouched_from..pages.end);
         }
         self.untouched_from = self.untouched_from.max(pages.end);

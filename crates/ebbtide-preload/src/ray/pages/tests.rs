@@ -10,7 +10,7 @@ fn pages(capacity_bytes: u64, fixed_ms: Option<Millis>) -> Pages {
 
 /// Gives the bytes that had to be backed.
 fn put(pages: &mut Pages, object: &Extent, now: Millis) -> u64 {
-    let holes = pages.add(object, now).unwrap();
+    let holes = pages.add(object, now, |_| false).unwrap();
     holes.iter().for_each(|hole| pages.note_backed(hole.clone(), now));
     holes.iter().map(size).sum()
 }
@@ -35,6 +35,18 @@ fn a_burst_goes_back_and_one_that_recurs_stays_warm() {
     assert_eq!(backed, [0, 100 * MIB, 0, 0]);
     sweep(&mut pages, 90_000, false);
     assert_eq!(pages.returned_bytes(), 100 * MIB);
+}
+
+#[test]
+fn new_pages_are_backed_only_if_the_whole_store_would_not_fit() {
+    for (room_bytes, backed_bytes) in [(257 * MIB, 100 * MIB), (255 * MIB, 150 * MIB)] {
+        let (mut pages, first) = (pages(256 * MIB, Some(0)), 64..100 * MIB);
+        put(&mut pages, &first, 0);
+        pages.remove(&first, 0);
+        sweep(&mut pages, 0, false);
+        let holes = pages.add(&(64..150 * MIB), 0, |bytes| bytes <= room_bytes).unwrap();
+        assert_eq!(holes.iter().map(size).sum::<u64>(), backed_bytes);
+    }
 }
 
 #[test]
@@ -66,7 +78,7 @@ fn objects_that_overlap_or_are_unknown_are_refused() {
     let mut pages = pages(MIB, None);
     put(&mut pages, &(1024..2048), 0);
     for object in [1024..1024, 1024..2048, 64..1025, 2047..4096, 4096..2 * MIB] {
-        assert!(pages.add(&object, 0).is_none(), "{object:?}");
+        assert!(pages.add(&object, 0, |_| false).is_none(), "{object:?}");
     }
     assert!(!pages.remove(&(4096..8192), 0));
 }
