@@ -23,7 +23,7 @@ struct way {
     typeof(&pwrite) pwrite;
     typeof(&shm_open) shm_open;
     typeof(&ftruncate) ftruncate;
-    char **environment, *memory;
+    char **environment;
 };
 
 static struct way way_through(void *library, char **environment) {
@@ -34,6 +34,7 @@ static struct way way_through(void *library, char **environment) {
 static struct stat status;
 static char block[4096];
 static int scratch;
+static char *memory;
 
 static int segment(struct way *way) {
     int file = way->shm_open("bench", O_RDWR | O_CREAT | O_EXCL, 0600);
@@ -50,7 +51,7 @@ static char *mapped(struct way *way) {
 }
 
 static void cold(struct way *way) { munmap(mapped(way), MAPPED); }
-static void warm(struct way *way) { memset(way->memory ?: (way->memory = mapped(way)), 2, MAPPED); }
+static void warm(struct way *way) { memset(memory, 2, MAPPED); }
 static void create(struct way *way) { close(segment(way)); }
 static void opening(struct way *way) { close(way->open(OTHER, O_RDONLY)); }
 static void missing(struct way *way) { way->open(OTHER "x", O_RDONLY); }
@@ -66,9 +67,12 @@ static void start(struct way *way) {
 
 static double seconds_for(void (*work)(struct way *), struct way *way, long count) {
     struct timespec from, to;
+    // A new one each time, since the speed depends on where its pages happen to lie.
+    if (work == warm) memory = mapped(way);
     clock_gettime(CLOCK_MONOTONIC, &from);
     while (count--) work(way);
     clock_gettime(CLOCK_MONOTONIC, &to);
+    if (work == warm) munmap(memory, MAPPED);
     return to.tv_sec - from.tv_sec + (to.tv_nsec - from.tv_nsec) / 1e9;
 }
 
@@ -82,13 +86,15 @@ int main(int argument_count, char **arguments) {
     struct way peer = way_through(dlopen("libc.so.6", RTLD_NOW), (char *[]){NULL});
     scratch = fileno(tmpfile());
     long count = 1;
-    measure->work(&ours);
-    measure->work(&peer);
+    seconds_for(measure->work, &ours, 1);
+    seconds_for(measure->work, &peer, 1);
     while (seconds_for(measure->work, &peer, count) < 0.0003) count *= 2;
-    for (double spent = 0; spent < SECONDS;) {
+    for (time_t end = time(NULL) + SECONDS; time(NULL) <= end;) {
+        // Each goes first as often as the other.
         double with = seconds_for(measure->work, &ours, count);
         double without = seconds_for(measure->work, &peer, count);
-        printf("%g %g\n", with / count, without / count);
-        spent += with + without;
+        without += seconds_for(measure->work, &peer, count);
+        with += seconds_for(measure->work, &ours, count);
+        printf("%g %g\n", with / count / 2, without / count / 2);
     }
 }
