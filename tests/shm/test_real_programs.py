@@ -51,10 +51,13 @@ def test_a_stock_ray(box, flags):
     assert "instead of /dev/shm" not in result.stderr and "ebbtide:" not in result.stderr
 
 
-def test_nccls_calls(box, compiled):
+@pytest.mark.parametrize(
+    ("minor", "failure"), [(11, "No space left"), (18, "Bus error"), (30, "No space left")]
+)
+def test_nccls_calls(box, compiled, minor, failure):
     program = compiled("nccl_calls")
-    ranks = f"{program} create | {program} attach"
-    assert "No space left" in box.run("sh", "-c", ranks, check=False).stderr
+    ranks = f"{program} create {minor} | {program} attach {minor}"
+    assert failure in box.run("sh", "-c", ranks, check=False).stderr
     box.run("sh", "-c", "rm /dev/shm/*")
     assert box.job(ranks).stdout == "right\n"
 
@@ -62,7 +65,7 @@ def test_nccls_calls(box, compiled):
 def test_nccls_calls_between_two_containers_of_a_pod(box, compiled):
     program, job = compiled("nccl_calls"), " ".join(RUN)
     container = "unshare --pid --fork --mount-proc"
-    ranks = f"{container} {job} {program} create | {container} {job} {program} attach"
+    ranks = f"{container} {job} {program} create 30 | {container} {job} {program} attach 30"
     assert box.as_host("sh", "-c", ranks).stdout == "right\n"
 
 
