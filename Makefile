@@ -70,7 +70,7 @@ $(filter-out test-store test-command,$(AREAS)): .venv/dev
 test-loaders: .venv/oldest/installed
 test-k8s: .venv/pathways/installed
 test-compat: wheel sdist .venv/free-threaded
-test-shm: .venv/glibc-2.28 .venv/glibc-2.39
+test-shm: .venv/glibc-2.28 .venv/glibc-2.39 .venv/go
 test-ray: .venv/old-ray/installed .venv/middle-ray/installed
 # Several clusters at once would miss Ray's own deadlines.
 test-ray: JOBS = 0
@@ -259,6 +259,9 @@ kubernetes: .venv/kubernetes/bin/helm
 # Other C libraries for tests/shm, which skips what needs them if they are not there.
 .venv/glibc-%: | .venv/tools
 	-$(CONDA) sysroot_linux-64=$* libgcc
+
+.venv/go: | .venv/tools
+	-$(CONDA) go-nocgo
 
 CONDA = micromamba create --quiet --yes --prefix $(abspath $@) --override-channels --channel conda-forge
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from boxes import AS_NOBODY, NOBODY, PROGRAMS, RUN
 
-from support import MIB, PATIENCE, eventually, is_running
+from support import MIB, PATIENCE, ROOT, eventually, is_running, need, run
 
 STAGE = "echo data >/dev/shm/small; fallocate -l 100M /dev/shm/large"
 NO_SUCH_FILE = "No such file or directory"
@@ -98,6 +98,12 @@ def test_a_stale_name_opens_nothing_when_the_holders_pid_is_used_again(box, comp
     assert "symbolic links" in lines[3]
 
 
+def test_a_copy_of_a_removed_files_link_opens_no_later_file(box):
+    program = [sys.executable, PROGRAMS / "old_links.py"]
+    # With so few descriptors, the holder soon uses each number again.
+    assert box.run("prlimit", "--nofile=64", *RUN, *program).stdout == "right\n"
+
+
 def test_a_job_that_meets_a_stale_name_finds_it_free(box):
     job = box.start(
         *RUN, "sh", "-ec", "echo; read line; test ! -e /dev/shm/small; set -C; : >/dev/shm/large"
@@ -131,6 +137,31 @@ def test_what_a_job_leaves_on_purpose_is_there_for_the_next(cgroup, box):
     box.await_quiet()
     assert names(box) == ["small", "twin"]
     assert cgroup.shmem_bytes() < MIB
+
+
+def assert_staged_files_stay(box, result, text):
+    assert "the job left 1 file (/dev/shm/large)" in result.stderr
+    assert (box.dev_shm / "small").read_text() == text
+
+
+def test_a_job_that_ends_in_a_program_without_the_library_was_not_killed(box):
+    assert_staged_files_stay(box, box.job(f"{STAGE}; exec env -i true"), "data\n")
+
+
+def test_a_job_can_still_be_killed_after_an_exec_that_failed(box):
+    script = f"{STAGE}; shopt -s execfail; exec /dev/null; kill -9 $$"
+    assert "job was killed" in box.run(*RUN, "bash", "-c", script, check=False).stderr
+
+
+@pytest.mark.parametrize("linking", ["internal", "external"], ids=["static", "dynamic"])
+def test_a_go_program_gets_the_right_data_and_its_exit_is_no_kill(box, tmp_path, linking):
+    need((go := ROOT / ".venv/go/bin/go").exists(), "the Go that `make test-shm` installs")
+    offline = {"GOTOOLCHAIN": "local", "GOPROXY": "off", "GOCACHE": str(ROOT / "target/go")}
+    build = [go, "build", f"-ldflags=-linkmode={linking}", "-o", tmp_path, PROGRAMS / "stager.go"]
+    run(build, env=offline | {"CGO_ENABLED": "1", "CC": "gcc"})
+    result = box.run(*RUN, tmp_path / "stager", STAGE)
+    assert result.stdout == "data\n"
+    assert_staged_files_stay(box, result, "data\nmore\n")
 
 
 def test_a_file_that_another_user_leaves_stays_theirs(box):

@@ -238,6 +238,12 @@ def test_processes_and_files_that_vanish_mid_scan():
         assert churner.poll() is None
 
 
+def test_the_static_binary_carries_the_library_that_it_preloads(static_binary):
+    job = "cd /dev/shm; fallocate -l 100M a; stat -c '%F %s' a; rm a"
+    result = run([*boxed("64m"), static_binary, "run", "--shm", "--", "sh", "-ec", job])
+    assert (result.stdout, result.stderr) == (f"regular file {100 * MIB}\n", "")
+
+
 def test_the_static_binary_needs_no_other_file(static_binary, tmp_path):
     for directory in ("proc", "dev"):
         (tmp_path / directory).mkdir()

@@ -1,6 +1,7 @@
 """In a cgroup of 512 MiB, every way to make a larger file ends in ENOSPC."""
 
 import errno
+import mmap
 import os
 import shutil
 import subprocess
@@ -54,6 +55,23 @@ with open(PATH, "wb") as file:
 small = f"for n in $(seq 99); do head -c 900K /dev/zero >{PATH}.$n || exit; done"
 assert b"No space left" in subprocess.run(small, shell=True, capture_output=True).stderr
 subprocess.run(f"rm {PATH}*", shell=True, check=True)
+
+# Sparse files must fit together, since nothing can refuse the mappings that fill them.
+halves = [f"{PATH}.{index}" for index in range(2)]
+assert not is_refused(lambda file: os.ftruncate(file, 250 << 20), halves[0])
+assert is_refused(lambda file: os.ftruncate(file, 250 << 20), halves[1])
+# Holes stand in the way of no real data, and of nothing once they are filled or cut off.
+assert not is_refused(lambda file: os.posix_fallocate(file, 0, 250 << 20), halves[1])
+os.truncate(halves[1], 0)
+with open(halves[0], "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+    for _ in range(len(memory) // len(CHUNK)):
+        memory.write(CHUNK)
+assert not is_refused(lambda file: os.ftruncate(file, 100 << 20), halves[1])
+os.unlink(halves[0])
+os.truncate(halves[1], 0)
+assert not is_refused(lambda file: os.ftruncate(file, 350 << 20), halves[0])
+for half in halves:
+    os.unlink(half)
 
 # Each would fit alone, and two of them do together.
 refusals = []

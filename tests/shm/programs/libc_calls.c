@@ -2,6 +2,13 @@
 #include "check.h"
 
 #define LARGE (65 * MIB)
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+// musl's `nftw` ignores FTW_CHDIR.
+#ifdef __GLIBC__
+#define DOES_CHDIR 1
+#else
+#define DOES_CHDIR 0
+#endif
 
 // Hidden from the compiler, so that a fortified build calls __open_2.
 static volatile int read_write = O_RDWR;
@@ -56,6 +63,45 @@ static void looking(void) {
     close(file);
 }
 
+static int regular_files;
+
+static int count_file(const char *path, const struct stat *status, int kind) {
+    if (kind == FTW_F)
+        CHECK(S_ISREG(status->st_mode) && status->st_size == LARGE && status->st_nlink == 1);
+    regular_files += kind == FTW_F;
+    return 0;
+}
+
+static int count_file_at(const char *path, const struct stat *status, int kind, struct FTW *at) {
+    CHECK((kind == FTW_SL) == (strcmp(path + at->base, "link") == 0));
+    return count_file(path, status, kind);
+}
+
+static int is_regular(const struct dirent *entry) { return entry->d_type == DT_REG; }
+
+static void walking(void) {
+    struct dirent **entries, room, *entry;
+    glob_t found;
+    CHECK(mkdir("tree", 0700) == 0);
+    for (const char **path = (const char *[]){"tree/b", "tree/a", "tree/c", NULL}; *path; path++)
+        CHECK(close(creat(*path, 0600)) == 0 && truncate(*path, LARGE) == 0);
+
+    CHECK(ftw("/dev/shm", count_file, 4) == 0 && nftw("tree", count_file_at, 4, 0) == 0);
+    CHECK(symlink("a", "tree/link") == 0);
+    CHECK(nftw("/dev/shm", count_file_at, 4, FTW_PHYS | FTW_MOUNT | FTW_DEPTH) == 0);
+    CHECK(nftw("tree", count_file_at, 4, FTW_PHYS | (DOES_CHDIR ? FTW_CHDIR : 0)) == 0);
+    for (DIR *listing = opendir("tree"); readdir_r(listing, &room, &entry) == 0 && entry;)
+        regular_files += is_regular(entry);
+    CHECK(regular_files == 5 * 3);
+
+    CHECK(scandir(".", &entries, is_regular, alphasort) == 0);
+    CHECK(scandir("/dev/shm/tree", &entries, is_regular, alphasort) == 3);
+    for (int index = 0; index < 3; index++) CHECK(entries[index]->d_name[0] == 'a' + index);
+    CHECK(glob("tree/*", GLOB_MARK, NULL, &found) == 0 && found.gl_pathc == 4);
+    for (char **path = found.gl_pathv; *path; path++) CHECK(unlink(*path) == 0);
+    CHECK(rmdir("tree") == 0);
+}
+
 static void on_alarm(int number) {
     int before = errno, file = open("/dev/shm/alarm", O_RDWR | O_CREAT | O_EXCL, 0600);
     CHECK(number == SIGALRM && file >= 0 && close(file) == 0 && unlink("/dev/shm/alarm") == 0);
@@ -91,6 +137,7 @@ static void cancelled(void) {
 int main(void) {
     making();
     looking();
+    walking();
     interrupted();
     cancelled();
     puts("right");

@@ -1,5 +1,6 @@
 //! This process's part in its job.
 
+use core::ffi::c_int;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fd::{AsFd, BorrowedFd};
@@ -58,8 +59,20 @@ fn exiting_with_streams(status: i32) {
 
 /// Files that a job leaves are kept, unless it was killed. Only its main process can tell.
 pub(super) fn exiting(status: i32) {
+    report(Request::Exiting(status.to_le_bytes()[0]));
+}
+
+/// The next program may not load the library, and its silent exit must not pass for a kill.
+pub(super) fn replacing(exec: &dyn Fn() -> c_int) -> c_int {
+    report(Request::Replacing);
+    let failure = exec();
+    report(Request::Started);
+    failure
+}
+
+fn report(news: Request) {
     if let Some(job) = current().filter(|job| REPORTS_EXIT.load(Relaxed) && job.is_main()) {
-        let _ = job.ask(Request::Exiting(status.to_le_bytes()[0]), &[]);
+        let _ = job.ask(news, &[]);
     }
 }
 

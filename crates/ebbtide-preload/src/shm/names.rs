@@ -55,7 +55,7 @@ pub struct FileId {
 impl FileId {
     /// From what a symbolic link points to.
     pub fn of_marker(target: &[u8]) -> Option<Self> {
-        let mut parts = target.strip_suffix(b"/file")?.rsplitn(4, |byte| *byte == b'/');
+        let mut parts = target.rsplitn(4, |byte| *byte == b'/');
         let token = u128::from_str_radix(str::from_utf8(parts.next()?).ok()?, 16).ok()?;
         parts.next().filter(|part| *part == b"held")?;
         Some(Self { job: JobId::parse(parts.next()?)?, token })
@@ -71,7 +71,7 @@ impl FileId {
 
 impl fmt::Display for FileId {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}/held/{:x}/file", self.job, self.token)
+        write!(out, "{}/held/{:x}", self.job, self.token)
     }
 }
 
@@ -122,7 +122,7 @@ mod tests {
         let target = format!("/tmp/.ebbtide-1000/{ID}");
         assert!(target.len() < 128);
         assert_eq!(FileId::of_marker(target.as_bytes()), Some(ID));
-        assert_eq!(FileId::of_marker(b"/data/held/1f/file"), None);
+        assert_eq!(FileId::of_marker(b"/data/held/1f"), None);
     }
 
     #[test]

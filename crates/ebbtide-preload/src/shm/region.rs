@@ -6,8 +6,8 @@ use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 use rustix::fd::AsRawFd;
 
-use super::job::Job;
-use crate::sys::arguments::At;
+use super::job::{self, Job};
+use crate::sys::arguments::{At, Fd, Str};
 
 const UNKNOWN: u8 = 0;
 const OUTSIDE: u8 = 1;
@@ -30,12 +30,24 @@ pub(super) fn may_hold(job: &Job, at: At) -> bool {
             }
 }
 
+/// `None` unless there is a job, and it [`may_hold`] the path.
+#[inline]
+pub(super) fn inside<'a>(folder: Fd<'a>, path: Str<'a>) -> Option<(&'static Job, At<'a>)> {
+    job::current().zip(At::new(folder, path)).filter(|(job, at)| may_hold(job, *at))
+}
+
 /// As [`may_hold`], but for the commonest calls: of absolute paths, it reads only those that start
 /// as the usual ways to `/dev/shm` do. A marker that it misses is still followed by the kernel.
 #[inline(always)]
 pub(super) fn may_hold_plainly(job: &Job, at: At) -> bool {
     let head = at.path_head();
     (head[0] != b'/' || matches!(&head, b"/dev" | b"/run" | b"/var")) && may_hold(job, at)
+}
+
+/// If so, [`may_hold_plainly`] is false.
+#[inline(always)]
+pub(super) fn is_plainly_outside(path: Str) -> bool {
+    path.top_initials().is_some_and(|initials| !matches!(&initials, b"de" | b"ru" | b"va"))
 }
 
 fn may_hold_working_folder(job: &Job) -> bool {

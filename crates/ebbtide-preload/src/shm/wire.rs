@@ -35,7 +35,7 @@ pub enum Request {
     Admit {
         /// How much.
         bytes: u64,
-        /// They are being backed now, and count as spent until the connection ends.
+        /// They are being backed until the connection ends, as opposed to becoming holes.
         is_backing: bool,
     },
     /// Send the capacity and the free bytes under the caller's nearest limit.
@@ -44,6 +44,8 @@ pub enum Request {
     Started,
     /// The main process exits with this status.
     Exiting(u8),
+    /// The main process is about to run another program.
+    Replacing,
 }
 
 impl Request {
@@ -57,6 +59,7 @@ impl Request {
             Self::Room => [4, key, 0, 0],
             Self::Started => [5, key, 0, 0],
             Self::Exiting(status) => [6, key, status.into(), 0],
+            Self::Replacing => [7, key, 0, 0],
         }
     }
 
@@ -70,6 +73,7 @@ impl Request {
             4 => Self::Room,
             5 => Self::Started,
             6 => Self::Exiting(first.try_into().ok()?),
+            7 => Self::Replacing,
             _ => return None,
         })
     }

@@ -24,6 +24,17 @@ impl<'a> Str<'a> {
         // SAFETY: it is null, or a C string that lasts for the call.
         unsafe { c_str(self.0) }
     }
+
+    /// The two bytes after a leading slash.
+    #[inline(always)]
+    pub(crate) fn top_initials(self) -> Option<[u8; 2]> {
+        let bytes = self.0.cast::<u8>();
+        // SAFETY: each is read only if the one before it is not the string's NUL.
+        unsafe {
+            let has_them = !bytes.is_null() && bytes.read() == b'/' && bytes.add(1).read() != 0;
+            has_them.then(|| bytes.add(1).cast::<[u8; 2]>().read())
+        }
+    }
 }
 
 impl<'a> From<&'a CStr> for Str<'a> {
@@ -138,6 +149,12 @@ impl<T> Clone for Out<T> {
 }
 
 impl<T> Out<T> {
+    /// # Safety
+    /// `record` must be valid, and have no other user, for as long as the result is used.
+    pub(super) unsafe fn lending(record: *mut T) -> Self {
+        Self(record)
+    }
+
     /// For once the C library has filled it, or for records of plain numbers.
     #[inline]
     pub(crate) fn with<R>(self, work: impl FnOnce(&mut T) -> R) -> Option<R> {

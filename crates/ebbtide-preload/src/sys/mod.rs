@@ -13,3 +13,4 @@ pub mod start;
 pub mod symbols;
 pub mod text;
 pub mod thread;
+pub(crate) mod walks;

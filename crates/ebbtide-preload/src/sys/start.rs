@@ -81,8 +81,7 @@ impl Start {
 
     /// Starts the program again, with the environment as it is now. Returns if that fails.
     pub fn restart(&self) {
-        let is_glibc = symbols::next(c"gnu_get_libc_version").is_some();
-        if let Some(path) = self.program_path().filter(|_| is_glibc) {
+        if let Some(path) = self.program_path().filter(|_| symbols::is_glibc()) {
             // SAFETY: under glibc `arguments` is the program's own `argv`.
             unsafe { libc::execv(path.as_ptr(), self.arguments) };
         }

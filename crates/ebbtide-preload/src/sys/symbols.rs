@@ -78,6 +78,11 @@ pub fn next(name: &CStr) -> Option<NonNull<c_void>> {
     }
 }
 
+/// As opposed to musl.
+pub(crate) fn is_glibc() -> bool {
+    !ebbtide_anchors.glibc.is_null()
+}
+
 impl Library {
     /// # Safety
     /// The library must stay loaded, and `T` be what `tag` points to.

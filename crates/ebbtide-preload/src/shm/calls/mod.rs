@@ -4,6 +4,7 @@
 //! marker by itself, and step in only if its result shows that it may have met one.
 
 pub mod attributes;
+pub mod listing;
 pub mod named;
 pub mod open;
 pub mod paths;

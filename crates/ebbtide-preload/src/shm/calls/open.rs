@@ -7,28 +7,30 @@ use rustix::io::Errno;
 
 use super::through::may_be_marker;
 use crate::shm::job::{self, Job};
+use crate::shm::region::inside;
 use crate::shm::{files, region, room};
 use crate::sys::arguments::{At, Fd, Opaque, Outcome, Str, Stream, Template};
 use crate::sys::interpose::interpose;
 use crate::sys::text::{PathText, Text};
 
 const CREAT_FLAGS: c_int = libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC;
+const NEEDS_A_CLOSE_LOOK: c_int = libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH;
 
 interpose! {
     [open open64 __open __open64] (path: Str, flags: c_int, mode: c_uint) -> c_int, |real| {
-        opening(Fd::CWD, path, flags, mode, |path, flags| real(path, flags, mode))
+        opening(Fd::CWD, path, flags, mode, move |path, flags| real(path, flags, mode))
     }
     [openat openat64] (folder: Fd, path: Str, flags: c_int, mode: c_uint) -> c_int, |real| {
-        opening(folder, path, flags, mode, |path, flags| real(folder, path, flags, mode))
+        opening(folder, path, flags, mode, move |path, flags| real(folder, path, flags, mode))
     }
     [__open_2 __open64_2] (path: Str, flags: c_int) -> c_int, |real| {
-        opening(Fd::CWD, path, flags, 0, |path, flags| real(path, flags))
+        opening(Fd::CWD, path, flags, 0, move |path, flags| real(path, flags))
     }
     [__openat_2 __openat64_2] (folder: Fd, path: Str, flags: c_int) -> c_int, |real| {
-        opening(folder, path, flags, 0, |path, flags| real(folder, path, flags))
+        opening(folder, path, flags, 0, move |path, flags| real(folder, path, flags))
     }
     [creat creat64] (path: Str, mode: c_uint) -> c_int, |real| {
-        opening(Fd::CWD, path, CREAT_FLAGS, mode, |path, _| real(path, mode))
+        opening(Fd::CWD, path, CREAT_FLAGS, mode, move |path, _| real(path, mode))
     }
     [fopen fopen64] (path: Str, how: Str) -> Stream, |real| {
         streaming(path, how, |path, how| real(path, how))
@@ -62,13 +64,26 @@ interpose! {
     }
 }
 
-#[inline]
-fn inside<'a>(folder: Fd<'a>, path: Str<'a>) -> Option<(&'static Job, At<'a>)> {
-    job::current().zip(At::new(folder, path)).filter(|(job, at)| region::may_hold(job, *at))
-}
-
 #[inline(always)]
 fn opening<R: Outcome>(
+    folder: Fd,
+    path: Str,
+    flags: c_int,
+    mode: c_uint,
+    call: impl Fn(Str, c_int) -> R + Copy,
+) -> R {
+    // Most calls end here, so this part keeps to a few instructions.
+    if flags & NEEDS_A_CLOSE_LOOK == 0 && region::is_plainly_outside(path) {
+        let outcome = call(path, flags);
+        if !outcome.error().is_some_and(|error| may_be_marker(error, || false)) {
+            return outcome;
+        }
+    }
+    opening_nearby(folder, path, flags, mode, call)
+}
+
+#[inline(never)]
+fn opening_nearby<R: Outcome>(
     folder: Fd,
     path: Str,
     flags: c_int,
@@ -79,7 +94,7 @@ fn opening<R: Outcome>(
         return call(path, flags);
     };
     let has = |all: c_int| flags & all == all;
-    let is_near = match flags & (libc::O_CREAT | libc::O_DIRECTORY | libc::O_PATH) {
+    let is_near = match flags & NEEDS_A_CLOSE_LOOK {
         0 => region::may_hold_plainly(job, at),
         _ => region::may_hold(job, at),
     };
@@ -125,7 +140,7 @@ pub(super) fn open_inside<R: Outcome>(
 }
 
 #[inline]
-fn streaming(path: Str, how: Str, call: impl Fn(Str, Str) -> Stream) -> Stream {
+fn streaming(path: Str, how: Str, call: impl Fn(Str, Str) -> Stream + Copy) -> Stream {
     let Some(wanted) = stream_flags(how) else { return call(path, how) };
     opening(Fd::CWD, path, wanted, 0o666, |path, flags| match flags == wanted {
         true => call(path, how),

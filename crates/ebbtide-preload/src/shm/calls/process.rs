@@ -3,7 +3,7 @@
 use core::ffi::c_int;
 
 use crate::shm::{job, region};
-use crate::sys::arguments::{Fd, Str};
+use crate::sys::arguments::{Fd, Opaque, Str};
 use crate::sys::interpose::interpose;
 
 interpose! {
@@ -16,6 +16,21 @@ interpose! {
         let outcome = real(folder);
         region::note_new_working_folder();
         outcome
+    }
+    [execv] (path: Str, arguments: Opaque) -> c_int, |real| {
+        job::replacing(&|| real(path, arguments))
+    }
+    [execvp] (name: Str, arguments: Opaque) -> c_int, |real| {
+        job::replacing(&|| real(name, arguments))
+    }
+    [execve] (path: Str, arguments: Opaque, environment: Opaque) -> c_int, |real| {
+        job::replacing(&|| real(path, arguments, environment))
+    }
+    [execvpe] (name: Str, arguments: Opaque, environment: Opaque) -> c_int, |real| {
+        job::replacing(&|| real(name, arguments, environment))
+    }
+    [fexecve] (file: Fd, arguments: Opaque, environment: Opaque) -> c_int, |real| {
+        job::replacing(&|| real(file, arguments, environment))
     }
     [_exit _Exit quick_exit] (status: c_int) -> (), |real| {
         job::exiting(status);

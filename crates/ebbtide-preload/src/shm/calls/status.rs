@@ -1,4 +1,4 @@
-//! `stat` and `readdir`: a marker and its memory file look like one regular file of `/dev/shm`.
+//! `stat`: a marker and its memory file look like one regular file of `/dev/shm`.
 
 use core::ffi::{c_int, c_uint};
 
@@ -7,15 +7,14 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::through::may_be_marker;
-use crate::shm::files::{self, Found};
+use crate::shm::files::{self, Found, Held};
 use crate::shm::job::{self, Job};
-use crate::shm::names::DRAFT_PREFIX;
 use crate::shm::region;
-use crate::sys::arguments::{At, Fd, Listing, Out, Outcome, Str};
+use crate::sys::arguments::{At, Fd, Out, Outcome, Str};
 use crate::sys::interpose::interpose;
 
 /// Keeps a memory file's inode number apart from those of the real files on its new device.
-const INODE_MARK: u64 = 1 << 48;
+pub(super) const INODE_MARK: u64 = 1 << 48;
 
 type Stat = Out<libc::stat>;
 
@@ -49,21 +48,12 @@ interpose! {
     [__fxstat __fxstat64] (version: c_int, file: Fd, out: Stat) -> c_int, |real| {
         by_descriptor(file, out, real(version, file, out))
     }
-
-    [readdir readdir64] (listing: Listing) -> Out<libc::dirent64>, |real| {
-        loop {
-            let entry = real(listing);
-            if entry.name_if_link().is_none() || is_shown(listing.folder(), entry) {
-                return entry;
-            }
-        }
-    }
 }
 
 type Statx = fs::Statx;
 
 /// The two records that describe a file.
-trait Record: Copy {
+pub(super) trait Record: Copy {
     /// The type, the number of names, and the device.
     fn summary(self) -> Option<(u32, u64, u64)>;
     fn describe(self, file: BorrowedFd) -> c_int;
@@ -182,15 +172,7 @@ fn look_again(
     call: &dyn Fn() -> c_int,
 ) -> c_int {
     match files::find(job, at, follow) {
-        Found::Ours(Ok(held)) => {
-            let outcome = out.describe(held.file.as_fd());
-            // It had a name a moment ago.
-            let names = fs::fstat(&held.marker).map_or(1, |marker| names_of(&marker).max(1));
-            if outcome == 0 {
-                out.disguise(names, job.device);
-            }
-            outcome
-        }
+        Found::Ours(Ok(held)) => describe_held(job, &held, out),
         Found::Ours(Err(error)) => c_int::fail(error),
         Found::Missing => c_int::fail(Errno::NOENT),
         Found::Other => {
@@ -207,23 +189,12 @@ fn look_again(
     }
 }
 
-/// Whether a link that `readdir` found is to be returned. A marker is, as a regular file.
-#[inline(never)]
-fn is_shown(folder: Fd, entry: Out<libc::dirent64>) -> bool {
-    let job = job::current().filter(|_| region::may_have_folder_open());
-    let Some((job, name)) = job.zip(entry.name_if_link()) else { return true };
-    let Some(at) = At::new(folder, name.into()) else { return true };
-    if name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes()) {
-        return false;
+pub(super) fn describe_held(job: &Job, held: &Held, out: impl Record) -> c_int {
+    let outcome = out.describe(held.file.as_fd());
+    // It had a name a moment ago.
+    let names = fs::fstat(&held.marker).map_or(1, |marker| names_of(&marker).max(1));
+    if outcome == 0 {
+        out.disguise(names, job.device);
     }
-    match files::find(job, at, false) {
-        Found::Ours(held) => {
-            if let Ok(file) = held.and_then(|held| fs::fstat(held.file)) {
-                entry.make_regular(file.st_ino | INODE_MARK);
-            }
-            true
-        }
-        Found::Missing => false,
-        Found::Other => true,
-    }
+    outcome
 }

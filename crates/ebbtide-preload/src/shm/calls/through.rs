@@ -35,7 +35,7 @@ pub(super) fn looking_first<R: Outcome>(
     on_file: impl Fn(&Held, Str) -> R,
     otherwise: impl Fn() -> R,
 ) -> R {
-    match job::current().zip(At::new(folder, path)).filter(|(job, at)| region::may_hold(job, *at)) {
+    match region::inside(folder, path) {
         Some((job, at)) => {
             let on_file = |held: &Held| on_file(held, files::path_to(&held.file).c_str().into());
             on_found(files::find(job, at, follow), &on_file, &otherwise)

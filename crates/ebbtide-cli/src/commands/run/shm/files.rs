@@ -2,20 +2,26 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
+use std::io::ErrorKind::NotFound;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use ebbtide_preload::shm::names::FileId;
 use rustix::fs::{self, inotify};
-use rustix::io::{Errno, Result};
+use rustix::io::{DupFlags, Errno, Result};
 
 use super::folder::Folder;
 
 /// A path may be on its way through a descriptor's number as that is closed. So numbers are
 /// given out in a circle, of at least this many, and not lowest first.
 const CIRCLE: RawFd = 1 << 16;
+
+/// On such a path `O_CREAT` would make an empty file in place of a missing link. One that leads to
+/// a closed descriptor makes it fail.
+const LINK_LINGERS: Duration = Duration::from_millis(500);
 
 pub(super) struct Held {
     pub id: FileId,
@@ -31,6 +37,11 @@ impl Held {
 
     pub(super) fn backed_bytes(&self) -> u64 {
         fs::fstat(&self.file).map_or(0, |file| file.st_blocks.unsigned_abs() * 512)
+    }
+
+    pub(super) fn hole_bytes(&self) -> u64 {
+        let length = fs::fstat(&self.file).map_or(0, |file| file.st_size.unsigned_abs());
+        length.saturating_sub(self.backed_bytes())
     }
 
     /// Its first name, through any renames, and also after that has been removed.
@@ -68,6 +79,8 @@ pub(super) struct Files<'a> {
     /// Tells when a marker loses a name. Those that it has no room for are looked at in turns.
     pub changes: Option<OwnedFd>,
     watches: HashMap<i32, u128>,
+    /// The tokens whose links linger, by the number that they lead to.
+    released: HashMap<RawFd, (u128, Instant)>,
     /// The numbers below it are for connections.
     pub first_number: RawFd,
     next_number: RawFd,
@@ -89,14 +102,17 @@ impl<'a> Files<'a> {
         }
         let changes =
             inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();
-        let (held, watches) = (HashMap::new(), HashMap::new());
-        let mut this = Self { folder, held, changes, watches, first_number, next_number };
+        let (held, watches, released) = Default::default();
+        let mut this = Self { folder, held, changes, watches, released, first_number, next_number };
         for (id, file) in files {
-            match markers.remove(&id) {
-                Some(marker) => this.insert(id, file, marker),
-                None => folder.remove(id.token),
+            if let Some(marker) = markers.remove(&id) {
+                this.insert(id, file, marker);
             }
         }
+        folder
+            .tokens()
+            .filter(|token| this.get(*token).is_none())
+            .for_each(|token| folder.remove(token));
         this
     }
 
@@ -113,9 +129,15 @@ impl<'a> Files<'a> {
         let id = id.filter(|id| Some(*id) == id_of_marker(marker)).ok_or(Errno::INVAL)?;
         // The request is repeated if a twin died with it, perhaps half way.
         self.release(id.token);
-        let (file, marker) = (self.number(file)?, self.number(marker)?);
-        // Without it, only programs that have the library can open the file.
-        let _ = self.folder.add(id.token, file.as_raw_fd());
+        // The marker, which nobody can open, keeps the file's number until no old link leads there.
+        let (mut numbered, marker) = (self.number(marker)?, self.number(marker)?);
+        self.remove_link_to(numbered.as_raw_fd());
+        rustix::io::dup3(file, &mut numbered, DupFlags::CLOEXEC)?;
+        let file = numbered;
+        // If the whole folder has been removed, programs that have the library can do without.
+        if self.folder.add(id.token, file.as_raw_fd()).is_err_and(|e| e.kind() != NotFound) {
+            return Err(Errno::IO);
+        }
         self.insert(id, file, marker);
         Ok(id)
     }
@@ -140,7 +162,7 @@ impl<'a> Files<'a> {
 
     fn release(&mut self, token: u128) -> Option<Held> {
         let held = self.held.remove(&token)?;
-        self.folder.remove(token);
+        self.released.insert(held.file.as_raw_fd(), (token, Instant::now()));
         if let Some((changes, watch)) = self.changes.as_ref().zip(held.watch) {
             self.watches.remove(&watch);
             let _ = inotify::remove_watch(changes, watch);
@@ -165,6 +187,22 @@ impl<'a> Files<'a> {
         }
         suspects.retain(|token| self.held.get(token).is_some_and(|held| held.names() == 0));
         suspects.into_iter().filter_map(|token| self.release(token)).collect()
+    }
+
+    /// Removes the links of files that were released a while ago.
+    pub(super) fn tidy(&mut self) {
+        let old = self.released.iter().filter(|(_, (_, at))| at.elapsed() > LINK_LINGERS);
+        for number in old.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.remove_link_to(number);
+        }
+    }
+
+    fn remove_link_to(&mut self, number: RawFd) {
+        if let Some((token, _)) = self.released.remove(&number)
+            && !self.held.contains_key(&token)
+        {
+            self.folder.remove(token);
+        }
     }
 
     pub(super) fn has_unwatched(&self) -> bool {

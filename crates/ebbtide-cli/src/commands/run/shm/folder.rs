@@ -1,15 +1,18 @@
 //! A job's folder, through which a marker leads the kernel to its file.
 //!
 //! ```text
-//! /dev/shm/NAME          -> FOLDER/held/TOKEN/file
-//! FOLDER/held            -> /proc/PID/cwd/JOB          the holder works in FOLDER
-//! FOLDER/JOB/TOKEN/file  -> ../../fd/N
-//! FOLDER/fd              -> /proc/PID/fd
+//! /dev/shm/NAME     -> FOLDER/held/TOKEN
+//! FOLDER/held       -> /proc/PID/cwd/JOB     the holder works in FOLDER
+//! FOLDER/JOB/TOKEN  -> ../fd/N
+//! FOLDER/fd         -> /proc/PID/fd
 //! ```
 //!
 //! A process that later has that pid has no `JOB` in its working folder, and a token is never used
 //! twice, so a stale marker leads nowhere. What is missing is then a folder in the middle of the
 //! path, so `O_CREAT` makes no empty file either.
+//!
+//! A file takes only a short link here. Anything that takes a block of the disk can take
+//! milliseconds to remove.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -73,14 +76,17 @@ impl Folder {
     }
 
     pub(super) fn add(&self, token: u128, descriptor: RawFd) -> io::Result<()> {
-        let folder = self.tokens.join(format!("{token:x}"));
-        fs::create_dir(&folder)?;
-        symlink(format!("../../fd/{descriptor}"), folder.join("file"))
+        self.remove(token);
+        symlink(format!("../fd/{descriptor}"), self.tokens.join(format!("{token:x}")))
+    }
+
+    /// Those that have a link.
+    pub(super) fn tokens(&self) -> impl Iterator<Item = u128> {
+        let entries = fs::read_dir(&self.tokens).into_iter().flatten().flatten();
+        entries.filter_map(|entry| u128::from_str_radix(entry.file_name().to_str()?, 16).ok())
     }
 
     pub(super) fn remove(&self, token: u128) {
-        let folder = self.tokens.join(format!("{token:x}"));
-        let _ = fs::remove_file(folder.join("file"));
-        let _ = fs::remove_dir(folder);
+        let _ = fs::remove_file(self.tokens.join(format!("{token:x}")));
     }
 }

@@ -18,7 +18,7 @@ use super::files::{self, Files};
 use super::folder::Folder;
 use super::largest::Largest;
 use super::life::Life;
-use super::room::Room;
+use super::room::{Growth, Room};
 use super::{leftovers, sys};
 use crate::output::say;
 
@@ -119,6 +119,8 @@ struct Connection {
     socket: OwnedFd,
     /// Granted, and perhaps not yet backed.
     backing_bytes: u64,
+    /// The file that it was allowed to make longer, and perhaps has not yet.
+    sizing: Option<u128>,
 }
 
 struct Holder<'a> {
@@ -148,7 +150,7 @@ impl Holder<'_> {
             self.attend(connection);
         }
         if let Ok(socket) = rustix::net::accept_with(&self.job.listener, SocketFlags::NONBLOCK) {
-            self.attend(Connection { socket, backing_bytes: 0 });
+            self.attend(Connection { socket, backing_bytes: 0, sizing: None });
         }
         // Anyone can connect and say nothing. A process of the job that is dropped asks again.
         let most = usize::try_from(self.files.first_number).unwrap_or(0);
@@ -177,9 +179,15 @@ impl Holder<'_> {
         let found: Vec<_> =
             found.iter().flat_map(|held| [held.file.as_fd(), held.marker.as_fd()]).collect();
         if wire::send(socket, wire::encode_reply(reply), &found).and(reply).is_ok()
-            && let Some(Request::Admit { bytes, is_backing: true }) = request
+            && let Some(Request::Admit { bytes, is_backing }) = request
         {
-            self.connections.push(Connection { backing_bytes: bytes, ..connection });
+            self.connections.push(match is_backing {
+                true => Connection { backing_bytes: bytes, ..connection },
+                false => {
+                    let label = attached.first().and_then(|file| files::label_of(file.as_fd()));
+                    Connection { sizing: label.map(|(id, _)| id.token), ..connection }
+                }
+            });
         }
     }
 
@@ -195,13 +203,18 @@ impl Holder<'_> {
                 self.largest.iter_mut().for_each(|largest| largest.note_new(id.token, pid));
             }
             (Request::Find(token), []) => _ = self.files.get(token).ok_or(Errno::NOENT)?,
-            (Request::Admit { bytes, .. }, [file]) => self.admit(file.as_fd(), bytes, pid)?,
+            (Request::Admit { bytes, is_backing }, [file]) => {
+                self.admit(file.as_fd(), bytes, is_backing, pid)?
+            }
             (Request::Room, []) => {
                 self.release_nameless(self.files.has_unwatched());
                 let room = Room::of(pid);
                 return Ok([room.capacity_bytes, room.free_bytes]);
             }
             (Request::Started, []) if pid == Some(self.job.main.pid) => self.life.note_start(),
+            (Request::Replacing, []) if pid == Some(self.job.main.pid) => {
+                self.life.note_replacing()
+            }
             (Request::Exiting(status), []) if pid == Some(self.job.main.pid) => {
                 self.note_exit(status)
             }
@@ -210,16 +223,29 @@ impl Holder<'_> {
         Ok([0, 0])
     }
 
-    fn admit(&mut self, file: BorrowedFd, bytes: u64, pid: Option<u32>) -> Result<()> {
+    fn admit(
+        &mut self,
+        file: BorrowedFd,
+        bytes: u64,
+        is_backing: bool,
+        pid: Option<u32>,
+    ) -> Result<()> {
         let backing_bytes =
             self.connections.iter().map(|connection| connection.backing_bytes).sum();
-        self.room.admit(pid, bytes, backing_bytes).or_else(|_| {
+        let label = files::label_of(file);
+        // One that has no name is beyond measuring later.
+        let token = label.as_ref().map(|(id, _)| id.token);
+        let token = token.filter(|token| self.files.get(*token).is_some());
+        let growth = if is_backing { Growth::Backed } else { Growth::Sparse(token) };
+        self.room.admit(pid, growth, bytes, backing_bytes).or_else(|_| {
             self.release_nameless(self.files.has_unwatched());
-            self.room.admit(pid, bytes, backing_bytes)
+            self.room.tighten(|token| {
+                let is_settled = self.connections.iter().all(|other| other.sizing != Some(token));
+                is_settled.then(|| self.files.get(token).map_or(0, files::Held::hole_bytes))
+            });
+            self.room.admit(pid, growth, bytes, backing_bytes)
         })?;
-        if let Some(largest) = &mut self.largest
-            && let Some((id, name)) = files::label_of(file)
-        {
+        if let Some((largest, (id, name))) = self.largest.as_mut().zip(label) {
             let path = self
                 .files
                 .get(id.token)
@@ -232,6 +258,7 @@ impl Holder<'_> {
 
     fn release_nameless(&mut self, look_at_all: bool) {
         for held in self.files.release_nameless(look_at_all) {
+            self.room.forget(held.id.token);
             self.largest.iter_mut().for_each(|largest| largest.note_last_look(&held));
         }
     }
@@ -265,6 +292,7 @@ impl Holder<'_> {
     /// Whether there is nothing more to do.
     fn look(&mut self) -> bool {
         self.release_nameless(self.files.has_unwatched());
+        self.files.tidy();
         let mut tick = TICK;
         if self.life.is_main_running() {
             tick = if self.life.has_exited() { TICK_NEAR_THE_END } else { TICK };

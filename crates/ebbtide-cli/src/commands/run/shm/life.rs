@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 
 use ebbtide::internal::ProcessId;
 use ebbtide_preload::shm::names::{self, JobId};
+use object::elf::FileHeader64;
+use object::read::elf::FileHeader;
+use object::{NativeEndian, ReadCache};
 use serde::{Deserialize, Serialize};
 
 /// A process in the middle of `exec` shows no sign of life, so one look is not enough.
@@ -56,7 +59,19 @@ impl Life {
     }
 
     pub(super) fn note_start(&mut self) {
-        self.set(Main::Speaking(self.program()));
+        self.set(if self.runs_go() { Main::Silent } else { Main::Speaking(self.program()) });
+    }
+
+    pub(super) fn note_replacing(&mut self) {
+        self.set(Main::Silent);
+    }
+
+    /// Such a program may load the library, but exits by a system call of its own.
+    fn runs_go(&self) -> bool {
+        let Ok(file) = File::open(self.program_path()).map(ReadCache::new) else { return false };
+        FileHeader64::<NativeEndian>::parse(&file)
+            .and_then(|header| header.sections(NativeEndian, &file))
+            .is_ok_and(|all| all.section_by_name(NativeEndian, b".go.buildinfo").is_some())
     }
 
     pub(super) fn note_exit(&mut self, status: u8) {
@@ -69,7 +84,11 @@ impl Life {
     }
 
     fn program(&self) -> Option<u64> {
-        fs::metadata(format!("/proc/{}/exe", self.main.pid)).ok().map(|program| program.ino())
+        fs::metadata(self.program_path()).ok().map(|program| program.ino())
+    }
+
+    fn program_path(&self) -> String {
+        format!("/proc/{}/exe", self.main.pid)
     }
 
     pub(super) fn has_exited(&self) -> bool {

@@ -4,6 +4,7 @@
 mod files;
 mod folder;
 mod holder;
+mod holes;
 mod largest;
 mod leftovers;
 mod life;
