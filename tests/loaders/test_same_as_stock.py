@@ -16,6 +16,7 @@ METHODS = ["fork", "spawn", "forkserver"]
 POOLS = [
     *(f"{way}_{method}" for way in ("pool", "executor") for method in METHODS),
     *(f"{way}_{method}" for way in ("Queue", "SimpleQueue", "JoinableQueue") for method in METHODS),
+    "workers_are_replaced_and_a_closed_pool_ends",
     "writes_after_a_fork_stay_private",
     "pickling_errors_reach_the_caller",
     "joblib_arguments_and_results",

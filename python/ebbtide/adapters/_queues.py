@@ -22,6 +22,10 @@ class _Sending(threading.local):
 sending = _Sending()
 
 
+def lane_of(end: Any) -> Lane | None:
+    return getattr(end, _LANE, None)
+
+
 class _EndWithLane:
     """Pickles a pipe's end together with its lane."""
 
@@ -92,25 +96,3 @@ def send_through_lanes(queues: Any) -> None:
     _hand_lanes_over_in(queues.SimpleQueue)
     queues.Queue._feed = staticmethod(_feed)
     queues.SimpleQueue.put = put
-
-
-def send_tasks_through_lane(pool: Any, dumps: Callable[[Lane, object], Any]) -> None:
-    """A pool sends its tasks past the queue, straight down the pipe."""
-    stock_setup = pool._setup_queues
-
-    def send(writer: Any, lane: Lane, task: object) -> None:
-        outer, sending.lane = sending.lane, lane
-        try:
-            writer.send_bytes(dumps(lane, task))
-        finally:
-            sending.lane = outer
-
-    @functools.wraps(stock_setup)
-    def _setup_queues(self: Any) -> None:
-        stock_setup(self)
-        writer = getattr(self._quick_put, "__self__", None)
-        lane = getattr(writer, _LANE, None)
-        if writer is not None and lane is not None:
-            self._quick_put = functools.partial(send, writer, lane)
-
-    pool._setup_queues = _setup_queues

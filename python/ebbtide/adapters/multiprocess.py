@@ -7,7 +7,7 @@ from ebbtide._codec import arrays, table
 from ebbtide._codec.packer import Reducer
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.parcel import Parcel
-from ebbtide.adapters import _lanes, _queues
+from ebbtide.adapters import _lanes, _pools, _queues
 from ebbtide.adapters._patching import find
 from ebbtide.adapters._queues import sending
 
@@ -61,6 +61,4 @@ def patch_queues() -> None:
 def patch_pool() -> None:
     pool = find("multiprocess.pool", "Pool._setup_queues")
     connection = find("multiprocess.connection", "_ForkingPickler")
-    _queues.send_tasks_through_lane(
-        pool.Pool, lambda lane, task: _dumps(lane, task, connection._ForkingPickler)
-    )
+    _pools.patch(pool, lambda lane, task: _dumps(lane, task, connection._ForkingPickler))

@@ -12,7 +12,7 @@ from ebbtide._process.notices import warn_once
 from ebbtide._transport import parcel
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.picklers import ForkingPickler, is_stock
-from ebbtide.adapters import _lanes, _queues
+from ebbtide.adapters import _lanes, _pools, _queues
 from ebbtide.adapters._patching import find
 from ebbtide.adapters._queues import sending
 
@@ -51,4 +51,4 @@ def _dump_task(lane: Lane, task: object) -> Any:
 
 def patch_pool() -> None:
     pool = find("multiprocessing.pool", "Pool._setup_queues")
-    _queues.send_tasks_through_lane(pool.Pool, _dump_task)
+    _pools.patch(pool, _dump_task)

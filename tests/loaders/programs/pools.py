@@ -67,6 +67,15 @@ def sender_exits_before_the_receiver_reads():
 
 
 @scenario
+def workers_are_replaced_and_a_closed_pool_ends():
+    pool = multiprocessing.Pool(2, maxtasksperchild=1)
+    results = pool.map_async(np.ones, [BIG] * 12, 1)
+    pool.close()
+    pool.join()
+    return describe(results.get(0))
+
+
+@scenario
 def writes_after_a_fork_stay_private():
     with multiprocessing.Pool(1) as pool:
         array = pool.apply(np.ones, (BIG,))
