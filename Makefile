@@ -110,6 +110,7 @@ lint: lint-rust lint-python lint-imports
 
 lint-rust: .venv/tools
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 benches/rust/*.rs fuzz/targets/*.rs
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
 lint-python: .venv/dev
@@ -124,6 +125,7 @@ lint-workflows: .venv/actionlint
 	PATH=$(abspath $<)/bin:$$PATH actionlint
 
 bench: install static .venv/dev .venv/peers
+	cargo build --locked --release --manifest-path benches/rust/Cargo.toml --target-dir target/benches
 	$(BIN)/python benches/run.py $(ONLY)
 
 # The promises that rest on the kernel, on Debian's and with cgroup v2. Needs qemu, and takes minutes.

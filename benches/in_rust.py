@@ -1,4 +1,4 @@
-"""The Rust interface, from `crates/ebbtide/benches`."""
+"""The Rust interface, from `rust/`."""
 
 import os
 import subprocess
@@ -9,5 +9,6 @@ from pathlib import Path
 def rust() -> None:
     print("\n### From Rust, in one thread\n", flush=True)
     command = {"EBBTIDE_COMMAND": str(Path(sys.executable).with_name("ebbtide"))}
-    bench = ["cargo", "bench", "--quiet", "--frozen", "-p", "ebbtide", "--bench", "round_trips"]
-    subprocess.run(bench, env=os.environ | command, cwd=Path(__file__).parent, check=True)
+    # Built by `make bench`, since there is no network here.
+    program = Path(__file__).parent.parent / "target" / "benches" / "release" / "round-trips"
+    subprocess.run([program], env=os.environ | command, check=True)

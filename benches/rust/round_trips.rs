@@ -1,13 +1,15 @@
-//! The Rust interface's own cost, beside the heap of one process. Prints rows for `make bench`.
+//! The Rust interface's own cost, beside iceoryx2's and the heap's. Prints rows for `make bench`.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use ebbtide::{Queue, Result, Size, Store};
+use ebbtide::{Queue, Size, Store};
+use iceoryx2::prelude::*;
 
 const ROUNDS: usize = 7;
 const ROUND: Duration = Duration::from_millis(100);
 
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Call<'a> = &'a dyn Fn() -> Result<usize>;
 
 fn seconds_per_call(call: Call<'_>) -> Result<f64> {
@@ -36,17 +38,29 @@ fn medians<const N: usize>(calls: [Call<'_>; N]) -> Result<[f64; N]> {
 fn main() -> Result<()> {
     let store = Store::connect()?;
     let queue = Queue::new(&store, None)?;
-    println!("| Size | Put, get, release | Get, release | Through a `Queue` | Copy to a `Vec` |");
-    println!("| --- | --- | --- | --- | --- |");
+    set_log_level(LogLevel::Error);
+    let node = NodeBuilder::new().create::<ipc::Service>()?;
+    print!("| Size | Put, get, release | Get, release | Through a `Queue` ");
+    println!("| iceoryx2: send, receive | Copy to a `Vec` |");
+    println!("{}|", "| --- ".repeat(6));
     for bytes in [100, 4 << 10, 128 << 10, 1 << 20, 16 << 20, 256 << 20] {
         let source = vec![1; bytes];
         let kept = store.put(&source)?;
+        let name = ServiceName::new(&format!("bench/{}/{bytes}", std::process::id()))?;
+        let service = node.service_builder(&name).publish_subscribe::<[u8]>();
+        let service = service.max_subscribers(1).open_or_create()?;
+        let publisher = service.publisher_builder().initial_max_slice_len(bytes).create()?;
+        let subscriber = service.subscriber_builder().create()?;
         let times = medians([
             &|| Ok(store.get(&store.put(&source)?)?.len()),
             &|| Ok(store.get(&kept)?.len()),
             &|| {
                 queue.put(&source, ROUND)?;
                 Ok(queue.get(ROUND)?.map_or(0, |view| view.len()))
+            },
+            &|| {
+                publisher.loan_slice_uninit(bytes)?.write_from_slice(&source).send()?;
+                Ok(subscriber.receive()?.ok_or("nothing arrived")?.len())
             },
             &|| Ok(black_box(source.clone()).len()),
         ])?;
