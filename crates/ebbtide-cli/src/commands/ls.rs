@@ -2,25 +2,15 @@
 
 use std::io::{self, BufWriter, Write};
 
-use clap::Args;
 use ebbtide::Size;
 use serde_json::json;
 
-use super::options::Target;
+use super::options::Query;
 use crate::failure::Failure;
 use crate::output::print_json;
 use crate::wording::{inert, roughly};
 
-#[derive(Args)]
-pub(crate) struct Options {
-    #[command(flatten)]
-    target: Target,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub(super) fn ls(Options { target, json }: Options) -> Result<(), Failure> {
+pub(super) fn ls(Query { target, json }: Query) -> Result<(), Failure> {
     let names = target.administer()?.names()?;
     if json {
         let entries = names.iter().map(|entry| {

@@ -38,9 +38,9 @@ pub(crate) enum Command {
     /// Keep a store that outlives its jobs, until SIGTERM or Ctrl-C
     Serve(serve::Options),
     /// Show where a store's memory is
-    Stats(stats::Options),
+    Stats(options::Query),
     /// List the named objects
-    Ls(ls::Options),
+    Ls(options::Query),
     /// Store a file's bytes under a name
     Put(put::Options),
     /// Write a named object's bytes to standard output
@@ -48,7 +48,7 @@ pub(crate) enum Command {
     /// Delete names; views of their objects stay valid
     Rm(rm::Options),
     /// Give warm memory back to the system now
-    Trim(trim::Options),
+    Trim(options::Query),
     /// Show where this machine's memory is, and how to get it back
     Explain(explain::Options),
     /// Watch memory and stores live, in the terminal or in a browser

@@ -54,6 +54,15 @@ impl Settings {
 }
 
 #[derive(Args)]
+pub(crate) struct Query {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct Target {
     /// The store's socket [default: EBBTIDE_SOCKET, or else the enclosing job's store]
     #[arg(long, value_name = "PATH")]

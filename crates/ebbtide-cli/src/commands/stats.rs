@@ -2,26 +2,16 @@
 
 use std::io::{self, Write};
 
-use clap::Args;
 use ebbtide::Size;
 use ebbtide::internal::observe;
 use serde_json::json;
 
-use super::options::Target;
+use super::options::Query;
 use crate::failure::Failure;
 use crate::output::print_json;
 use crate::wording::inert;
 
-#[derive(Args)]
-pub(crate) struct Options {
-    #[command(flatten)]
-    target: Target,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub(super) fn stats(Options { target, json }: Options) -> Result<(), Failure> {
+pub(super) fn stats(Query { target, json }: Query) -> Result<(), Failure> {
     let stats = observe(&target.address()?)?;
     if json {
         return print_json(&json!(stats));

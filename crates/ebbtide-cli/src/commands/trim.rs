@@ -2,24 +2,14 @@
 
 use std::io::{self, Write};
 
-use clap::Args;
 use ebbtide::Size;
 use serde_json::json;
 
-use super::options::Target;
+use super::options::Query;
 use crate::failure::Failure;
 use crate::output::print_json;
 
-#[derive(Args)]
-pub(crate) struct Options {
-    #[command(flatten)]
-    target: Target,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub(super) fn trim(Options { target, json }: Options) -> Result<(), Failure> {
+pub(super) fn trim(Query { target, json }: Query) -> Result<(), Failure> {
     let mut store = target.administer()?;
     let before = store.stats()?.backed_bytes;
     store.trim()?;
