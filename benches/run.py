@@ -27,6 +27,8 @@ BENCHMARKS = {
     "shared_list": "sharing",
     "loaders": "loaders",
     "loader_rivals": "loaders",
+    "advice": "advice",
+    "measuring": "advice",
     "shm": "dev_shm",
     "k8s": "patching",
     "ray_objects": "on_ray",

@@ -18,13 +18,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 RUN_VARIABLE = "EBBTIDE_RUN"
-SUMMARY_VARIABLE = "EBBTIDE_SUMMARY"
+PROGRAM_VARIABLE = "EBBTIDE_PROGRAM"
 PIN_VARIABLE = "EBBTIDE_PIN"
 
 # A module, and the adapter and function that patch it.
 PATCHES = {
     "multiprocessing.queues": ("multiprocessing", "patch_queues"),
     "multiprocessing.pool": ("multiprocessing", "patch_pool"),
+    "multiprocessing.connection": ("bypasses", "patch_connection"),
+    "multiprocessing.shared_memory": ("bypasses", "patch_shared_memory"),
     "multiprocess.queues": ("multiprocess", "patch_queues"),
     "multiprocess.pool": ("multiprocess", "patch_pool"),
     "torch": ("torch.loader", "patch_torch"),
@@ -33,9 +35,8 @@ PATCHES = {
     "joblib": ("joblib", "patch_joblib"),
 }
 
-# The pid of the program that `ebbtide run --summary` became.
-_summarised = os.environ.get(SUMMARY_VARIABLE)
-wants_counts = bool(_summarised)
+# The pid of the program that `ebbtide run` became.
+_program = os.environ.get(PROGRAM_VARIABLE)
 
 
 def _patch(name: str, module: ModuleType) -> None:
@@ -43,7 +44,7 @@ def _patch(name: str, module: ModuleType) -> None:
         adapters = __import__("ebbtide.adapters._patching", fromlist=["apply"])
     except ImportError as error:
         # As in a subinterpreter, which cannot load the extension.
-        report(f"fallback 0 {name} runs as usual: {error}")
+        report(f"notice {name} runs as usual: {error}")
         return
     adapters.apply(*PATCHES[name], module)
 
@@ -96,15 +97,15 @@ def attach() -> None:
     """Installs the hooks, and tells `ebbtide run` that it has reached a Python."""
     install()
     report("attached")
-    if _summarised == str(os.getpid()):
+    if _program == str(os.getpid()):
         import atexit
 
-        atexit.register(_await_summary)
+        atexit.register(_await_watcher)
 
 
-def _await_summary() -> None:
-    """A container ends with its program, so the summary has to come out before that."""
-    if _summarised == str(os.getpid()):
+def _await_watcher() -> None:
+    """A container ends with its program, so the watcher has to finish before that."""
+    if _program == str(os.getpid()):
         report("exiting", await_answer=True)
 
 
@@ -115,7 +116,7 @@ def report(message: str, await_answer: bool = False) -> None:
     try:
         line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         try:
-            line.settimeout(2.0)
+            line.settimeout(1.0)
             line.bind("")
             line.connect("\0" + os.environ.get(RUN_VARIABLE, ""))
             line.send(message.encode(errors="replace")[:1024])

@@ -73,6 +73,14 @@ def holding_named(socket, name, nbytes):
     return holding(source, name, socket)
 
 
+def stuck_loader(name, *flags, **options):
+    """A job whose loader, over a class of that name, never gives its first batch."""
+    source = """import sys, time, torch
+kind = type(sys.argv[1], (list,), {"__getitem__": lambda *_: time.sleep(600)})
+list(torch.utils.data.DataLoader(kind([0])))"""
+    return started([EBBTIDE, "run", *flags, sys.executable, "-c", source, name], **options)
+
+
 def explain(*, command=EBBTIDE, **options):
     report = json.loads(run([command, "explain", "--json"], **options).stdout)
     for account in filter(None, [report, report["cgroup"]]):

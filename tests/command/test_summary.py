@@ -42,6 +42,4 @@ def test_a_shared_stores_figures_are_left_out(served):
 
 def test_a_reason_stays_text():
     _, fallback = summary("drop", env={"EBBTIDE_SOCKET": "/missing/\x1b[2J"})
-    assert (
-        fallback.startswith("ebbtide: fallback: using a private store") and fallback.isprintable()
-    )
+    assert fallback.startswith("ebbtide: using a private store") and fallback.isprintable()

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import ebbtide
 from cgroups import memory_cgroup
-from planting import dashboard_of, fetch, holding, holding_named
+from planting import dashboard_of, fetch, holding, holding_named, stuck_loader
 from support import EBBTIDE, GIB, MIB, PATIENCE, eventually, run, started
 
 MODULES = ["ebbtide", "ebbtide.k8s", "ebbtide.numpy", "ebbtide.ray", "ebbtide.torch"]
@@ -108,6 +109,9 @@ def reports(directory):
         scene.callback(orphan.unlink)
         run(["fallocate", "-l", 32 * MIB, orphan], **inside)
 
+        scene.enter_context(stuck_loader("Stuck", **inside))
+        assert eventually(lambda: "loader_wait_share{" in fetch(url + "metrics"), PATIENCE)
+
         for command in ["stats", "ls", "trim", "explain", "top", "doctor", "k8s check"]:
             result = run([EBBTIDE, *command.split(), "--json"], check=False, input=POD, **inside)
             yield from fields(json.loads(result.stdout), f"json {command}: ")
@@ -119,11 +123,20 @@ def reports(directory):
                 yield f"metric {sample.name}{{{','.join(sample.labels)}}} {family.type}"
 
 
+def run_report():
+    source = """import multiprocessing, torch
+list(torch.utils.data.DataLoader(range(4), num_workers=1))
+pipe = multiprocessing.Pipe()
+pipe[0].send(bytes(1 << 16))"""
+    report = run([EBBTIDE, "run", "--report", "/dev/stdout", sys.executable, "-c", source]).stdout
+    return fields(json.loads(report), "json run --report: ")
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         lines = {*python_names(), *flags(), *config_keys(directory), *reports(directory)}
-    print("\n".join(sorted(lines)))
+    print("\n".join(sorted({*lines, *run_report()})))
 
 
 if __name__ == "__main__":

@@ -74,6 +74,24 @@ pub(crate) fn counted(count: usize, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
+pub(crate) fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+/// With one decimal, unless that is zero.
+pub(crate) fn tenths(number: f64) -> String {
+    ((number * 10.0).round() / 10.0).to_string()
+}
+
+pub(crate) fn seconds(time: f64) -> String {
+    match time {
+        ..0.001 => format!("{:.0} µs", time * 1e6),
+        ..0.01 => format!("{} ms", tenths(time * 1e3)),
+        ..1.0 => format!("{:.0} ms", time * 1e3),
+        _ => format!("{} s", tenths(time)),
+    }
+}
+
 pub(crate) fn joined(pids: &[u32], separator: &str) -> String {
     pids.iter().map(u32::to_string).collect::<Vec<_>>().join(separator)
 }

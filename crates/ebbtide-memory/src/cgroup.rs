@@ -47,10 +47,16 @@ impl Cgroup {
     }
 
     pub(crate) fn of_process(root: &Path, pid: Option<u32>) -> Vec<Self> {
-        Self::locate(root, &pid.map_or("self".into(), |pid| pid.to_string())).unwrap_or_default()
+        let process = pid.map_or("self".into(), |pid| pid.to_string());
+        Self::locate(root, &process, "memory").unwrap_or_default()
     }
 
-    fn locate(root: &Path, process: &str) -> Option<Vec<Self>> {
+    /// As [`Self::with_ancestors`], for the processor. Only [`Self::quota_cores`] applies to these.
+    pub fn for_cpu(root: &Path) -> Vec<Self> {
+        Self::locate(root, "self", "cpu").unwrap_or_default()
+    }
+
+    fn locate(root: &Path, process: &str, controller: &str) -> Option<Vec<Self>> {
         let memberships = read_text(&root.join("proc").join(process).join("cgroup"))?;
         let path_of = |controller: &str| {
             memberships.lines().find_map(|line| {
@@ -58,13 +64,13 @@ impl Cgroup {
                 controllers.split(',').any(|name| name == controller).then_some(path)
             })
         };
-        let (path, is_v1) = match path_of("memory") {
+        let (path, is_v1) = match path_of(controller) {
             Some(path) => (path, true),
             None => (path_of("")?, false),
         };
         let mountinfo = read_bytes(&root.join("proc/self/mountinfo"))?;
         let has_controller = |mount: &Mount| match is_v1 {
-            true => mount.kind == b"cgroup" && mount.has_option("memory"),
+            true => mount.kind == b"cgroup" && mount.has_option(controller),
             false => mount.kind == b"cgroup2",
         };
         let mounts = Mount::all(&mountinfo).filter(has_controller);
@@ -111,6 +117,24 @@ impl Cgroup {
     /// The root is the machine, and only it has this file.
     pub fn is_v1_root(&self) -> bool {
         self.directory.join("release_agent").exists()
+    }
+
+    /// How many cores' worth of time it may use, if that is limited.
+    pub fn quota_cores(&self) -> Option<f64> {
+        let (quota, period) = if self.is_v1 {
+            (self.number("cpu.cfs_quota_us")?, self.number("cpu.cfs_period_us")?)
+        } else {
+            let text = read_text(&self.directory.join("cpu.max"))?;
+            let (quota, period) = text.trim().split_once(' ')?;
+            (quota.parse().ok()?, period.parse().ok()?)
+        };
+        Some(quota as f64 / period as f64)
+    }
+
+    /// How many of its processes the OOM killer has taken.
+    pub fn oom_kills(&self) -> Option<u64> {
+        let file = if self.is_v1 { "memory.oom_control" } else { "memory.events" };
+        field(&read_text(&self.directory.join(file))?, "oom_kill")
     }
 
     /// What it is charged for, page cache included.

@@ -10,6 +10,7 @@ mod items;
 mod k8s;
 mod memory;
 mod messages;
+mod meter;
 mod naming;
 mod parts;
 mod pins;
@@ -52,6 +53,7 @@ mod _native {
             scope::Scope,
             views::{open_view, refer_to_view},
         },
+        meter::{Meter, TimedIndices, count_afresh, count_bypassed, count_carried, end_sample},
         parts::{index_parts, join_parts, measure_parts},
         pins::{Pin, Pinnable},
         refs::{Ref, load_ref, redeem_ref},

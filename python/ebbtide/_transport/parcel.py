@@ -12,7 +12,7 @@ from ebbtide import _native
 from ebbtide._codec import plain, table, views
 from ebbtide._codec.packer import LARGE_BYTES, SMALL_BYTES, Packer, Reducer, same
 from ebbtide._native import Ref
-from ebbtide._process import notices, roles
+from ebbtide._process import roles
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.picklers import ForkingPickler
 
@@ -81,10 +81,7 @@ def _send(lane: Lane, parts: list[Any], loads: bytes = b"") -> bytes:
     """What goes down the pipe."""
     if len(parts) == 1 and type(parts[0]) is bytes:
         return parts[0]
-    message, nbytes, fallback = _native.send(
-        lane.scope(), lane.absence, parts, lane.keeps_pipe_empty, loads
-    )
-    notices.count_batch(nbytes, fallback)
+    message, nbytes = _native.send(lane.scope(), lane.absence, parts, lane.keeps_pipe_empty, loads)
     if multiprocessing.parent_process() is not None:
         # Smaller batches leave the heap alone.
         _native.note_batch(nbytes, nbytes >= LARGE_BYTES and roles.is_worker())

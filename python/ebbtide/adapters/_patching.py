@@ -3,10 +3,11 @@
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ebbtide._process.notices import warn_once
+from ebbtide._process.notices import note_partial, warn_once
 
 
 class HooksMoved(Exception):
@@ -22,6 +23,14 @@ def find(module: str, *attributes: str) -> Any:
     except (KeyError, AttributeError) as missing:
         raise HooksMoved(f"{module}: {missing}") from None
     return found
+
+
+def partly(adapter: str, consequence: str, patch: Callable[[], None]) -> None:
+    """Applies a patch that the rest of an adapter can do without."""
+    try:
+        patch()
+    except HooksMoved as moved:
+        note_partial(adapter, f"{consequence} ({moved})")
 
 
 def apply(adapter: str, patch: str, module: ModuleType) -> None:

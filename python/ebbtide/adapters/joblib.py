@@ -9,6 +9,7 @@ import sys
 import weakref
 from typing import Any
 
+from ebbtide import _native
 from ebbtide._codec import arrays, table, views
 from ebbtide._codec.packer import Call, Reducer
 from ebbtide._errors import Error
@@ -56,7 +57,9 @@ class _LokyParcel(Parcel):
             return NotImplemented
         if stock._max_nbytes is None or value.nbytes <= stock._max_nbytes:
             return reducer(value, self)
-        return self._share(stock, value)
+        if (reduced := self._share(stock, value)) is NotImplemented:
+            notices.count_bypassed("joblib's own files carried large arguments", value.nbytes)
+        return reduced
 
     def _share(self, stock: Any, array: Any) -> Any:
         # Other modes share writes, and a chosen folder may be meant to keep data out of memory.
@@ -77,7 +80,7 @@ class _LokyParcel(Parcel):
                 notices.warn_once("joblib", f"leaving large arguments to joblib's files: {error}")
                 return NotImplemented
             known[key] = weakref.ref(array, lambda _: known.pop(key, None)), view
-            notices.count_batch(array.nbytes, None)
+            _native.count_carried(array.nbytes)
             reduced = views.reduce_array(view, scope, 0)
         if reduced is NotImplemented:
             return NotImplemented

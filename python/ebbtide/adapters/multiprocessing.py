@@ -8,13 +8,20 @@ import sys
 from multiprocessing import connection, spawn
 from typing import Any
 
-from ebbtide._process.notices import warn_once
+from ebbtide._codec.packer import LARGE_BYTES
+from ebbtide._process.notices import count_bypassed, warn_once
 from ebbtide._transport import parcel
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.picklers import ForkingPickler, is_stock
 from ebbtide.adapters import _lanes, _pools, _queues
 from ebbtide.adapters._patching import find
 from ebbtide.adapters._queues import sending
+
+
+def _counted(message: Any) -> Any:
+    if len(message) >= LARGE_BYTES:
+        count_bypassed("a queue has the program's own pickler, or another Python", len(message))
+    return message
 
 
 class _QueuePickler(ForkingPickler):  # type: ignore[misc]
@@ -24,7 +31,7 @@ class _QueuePickler(ForkingPickler):  # type: ignore[misc]
     def dumps(obj: Any, *args: Any, **kwargs: Any) -> Any:
         lane = sending.lane
         if lane is None or not is_stock(ForkingPickler):
-            return ForkingPickler.dumps(obj, *args, **kwargs)
+            return _counted(ForkingPickler.dumps(obj, *args, **kwargs))
         return parcel.dumps(lane, obj, *args, **kwargs)
 
 
@@ -46,7 +53,7 @@ def patch_queues() -> None:
 
 def _dump_task(lane: Lane, task: object) -> Any:
     pickler = connection._ForkingPickler  # type: ignore[attr-defined]
-    return parcel.dumps(lane, task) if is_stock(pickler) else pickler.dumps(task)
+    return parcel.dumps(lane, task) if is_stock(pickler) else _counted(pickler.dumps(task))
 
 
 def patch_pool() -> None:

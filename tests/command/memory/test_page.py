@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from planting import HOSTILE, dashboard_of, holding, holding_named, in_a_box, is_inert
+from planting import HOSTILE, dashboard_of, holding, holding_named, in_a_box, is_inert, stuck_loader
 from support import EBBTIDE, MIB, PATIENCE, eventually, need, need_modules, run, serving, started
 
 
@@ -64,6 +64,18 @@ def sparse(directory, nbytes):
 
 def stats(socket):
     return json.loads(run([EBBTIDE, "stats", "--json", "--socket", socket]).stdout)
+
+
+@in_a_box
+def test_a_loaders_wait_share_is_live(stack):
+    need_modules("torch")
+    page = Page(stack, ["top", "--http", "0"])
+    page.expect("#stores", "No store is running")
+    assert page.each("#loading", "e.hidden") == [True]
+    stack.enter_context(stuck_loader(HOSTILE))
+    page.expect("#loaders", "100%")
+    page.expect("#loaders", "<img src=x onerror=alert(1)>")
+    assert is_inert(page.text("main"))
 
 
 @in_a_box

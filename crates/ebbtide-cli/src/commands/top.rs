@@ -30,6 +30,7 @@ pub(super) fn top(Options { json, http }: Options) -> Result<(), Failure> {
     if json {
         let mut report = views::json::memory(&monitor.survey);
         report["stores"] = views::json::stores(&monitor.survey);
+        report["loaders"] = serde_json::json!(monitor.survey.loaders.known);
         return print_json(&report);
     }
     if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {

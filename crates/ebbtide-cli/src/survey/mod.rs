@@ -1,6 +1,7 @@
 //! What there is to show: whose the machine's memory is, what its stores say, and what would free it.
 
 pub(crate) mod advice;
+pub(crate) mod loaders;
 pub(crate) mod monitor;
 pub(crate) mod ray;
 mod stores;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ebbtide::internal::Address;
 use ebbtide_census::listening_stores;
 
+use super::loaders::Loaders;
 use super::stores::{SeenStore, Silence, Survey, find_or_add, find_stores, take_census};
 use crate::failure::Failure;
 
@@ -23,7 +24,8 @@ pub(crate) enum Selection {
     Everything,
     /// The tenants of the store that this process keeps.
     Own,
-    One(Address),
+    /// A job's store, and the name of its watcher.
+    One(Address, String),
 }
 
 pub(crate) struct Monitor {
@@ -42,7 +44,11 @@ pub(crate) struct Monitor {
 impl Monitor {
     pub(crate) fn start(selection: Selection) -> Result<Self, Failure> {
         let (listening, mut census) = (listening_stores(), Pace::new(LONGEST_CENSUS_REST));
-        let survey = Survey { census: census.time(take_census)?, stores: Vec::new() };
+        let survey = Survey {
+            census: census.time(take_census)?,
+            stores: Vec::new(),
+            loaders: Loaders::default(),
+        };
         let [sockets, stats, inventories] = [LONGEST_STORE_REST; 3].map(Pace::new);
         let (is_census_outdated, census_at) = (false, Instant::now());
         let mut monitor = Self {
@@ -99,6 +105,10 @@ impl Monitor {
                 followed.partition(|store| matches!(store.stats, Err(Silence::Stalled)));
             stalled.into_iter().for_each(SeenStore::read_stats);
             self.stats.time(|| others.into_iter().for_each(SeenStore::read_stats));
+            self.survey.loaders = match &self.selection {
+                Selection::One(_, watcher) => Loaders::ask(Some(watcher)),
+                Selection::Everything | Selection::Own => Loaders::ask(None),
+            };
         }
     }
 
@@ -157,10 +167,10 @@ impl Monitor {
             store.is_followed = match &self.selection {
                 Selection::Everything => true,
                 Selection::Own => store.keeper_pid == Some(std::process::id()),
-                Selection::One(_) => false,
+                Selection::One(..) => false,
             };
         }
-        if let Selection::One(address) = &self.selection {
+        if let Selection::One(address, _) = &self.selection {
             let store = find_or_add(&mut stores, address);
             store.use_secret_of(address);
             (store.is_followed, store.is_named) = (true, true);

@@ -10,6 +10,7 @@ use ebbtide::internal::{
 use ebbtide::{Error, Stats};
 use ebbtide_census::{Census, Place, Process, Segment, listening_stores};
 
+use super::loaders::Loaders;
 use crate::failure::Failure;
 
 /// A keeper that is stopped must not stop the report.
@@ -20,6 +21,8 @@ const STALLED_REST: Duration = Duration::from_secs(4);
 pub(crate) struct Survey {
     pub census: Census,
     pub stores: Vec<SeenStore>,
+    /// Only a monitor asks for these.
+    pub loaders: Loaders,
 }
 
 /// One tenant of a store.
@@ -65,7 +68,7 @@ impl Survey {
             store.stats_at_census = store.stats.as_ref().ok().cloned();
         }
         stores.iter_mut().for_each(SeenStore::read_inventory);
-        Ok(Self { census, stores })
+        Ok(Self { census, stores, loaders: Loaders::default() })
     }
 
     pub(crate) fn followed(&self) -> impl Iterator<Item = &SeenStore> {

@@ -1,11 +1,13 @@
 //! Prometheus's text format. Every name and label here is a promise.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use ebbtide::Stats;
 use ebbtide_census::Category;
 
 use crate::survey::Survey;
+use crate::survey::loaders::LiveLoader;
 use crate::survey::ray::RayStore;
 use crate::wording::unicode;
 
@@ -31,6 +33,15 @@ const STORE_METRICS: [(&str, &str, Figure); 15] = [
     ("cold_granted_bytes_total", "Memory that had to be newly backed.", |s| s.cold_granted_bytes),
 ];
 
+type LoaderFigure = fn(&LiveLoader) -> Option<f64>;
+
+const LOADER_METRICS: [(&str, &str, LoaderFigure); 4] = [
+    ("wait_share", "The share of its loop that was waited, in the last 10 s.", |it| it.wait_share),
+    ("wait_seconds_total", "Time that the program waited for it.", |it| Some(it.wait_seconds)),
+    ("loop_seconds_total", "Time in the loop that reads it.", |it| Some(it.loop_seconds)),
+    ("batches_total", "Batches that the program took.", |it| Some(it.batches as f64)),
+];
+
 pub(super) fn exposition(survey: &Survey, census_age: Duration) -> String {
     let mut text = String::new();
     for (name, help, figure) in STORE_METRICS {
@@ -49,10 +60,18 @@ pub(super) fn exposition(survey: &Survey, census_age: Duration) -> String {
         let tenant = store.last_stats.as_ref().map_or("", |stats| &stats.tenant);
         (
             labels([("tenant", tenant), ("socket", &unicode(&store.socket))]),
-            store.stats.is_ok().into(),
+            u64::from(store.stats.is_ok()),
         )
     });
     text += &family("store_up", "Whether it answers. If not, it has no other figures.", answers);
+    for (name, help, figure) in LOADER_METRICS {
+        let samples = survey.loaders.known.iter().filter_map(|loader| {
+            let [rank, pid] = [loader.rank, loader.pid].map(|number| number.to_string());
+            let labels = labels([("loader", &loader.name), ("rank", &rank), ("pid", &pid)]);
+            Some((labels, figure(loader)?))
+        });
+        text += &family(&format!("loader_{name}"), help, samples);
+    }
     let samples = RayStore::all(&survey.census).into_iter().flat_map(|store| {
         let pid = store.raylet_pid.to_string();
         [("live", store.live_bytes), ("warm", store.warm_bytes), ("returned", store.returned_bytes)]
@@ -72,7 +91,7 @@ pub(super) fn exposition(survey: &Survey, census_age: Duration) -> String {
     text + &family("memory_bytes", "Memory by category. Each scope sums to its total.", samples)
 }
 
-fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, u64)>) -> String {
+fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, impl Display)>) -> String {
     let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     let samples = samples.map(|(labels, value)| format!("ebbtide_{name}{{{labels}}} {value}\n"));
     let samples: String = samples.collect();

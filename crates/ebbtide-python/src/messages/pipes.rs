@@ -11,6 +11,7 @@ use crate::errors::damaged;
 use crate::hooks::hooks;
 use crate::memory::buffer::Buffer;
 use crate::memory::source::Source;
+use crate::meter::count_message;
 use crate::parts::Index;
 use crate::waiting::{Countdown, NO_WAIT};
 
@@ -26,9 +27,9 @@ const BYTES_PER_PADDING: usize = 128;
 /// More than a pipe holds, so that the sender waits for the receiver, as it would without us.
 const MOST_PADDING_BYTES: usize = 64 * 1024;
 
-/// The message for `parts`, the bytes that it stands for, and why it does not use the store.
+/// The message for `parts`, and the bytes that it stands for.
 ///
-/// With no `scope`, the reason is `absence`. With `keeps_pipe_empty`, even small parts go through
+/// `absence` says why there is no `scope`. With `keeps_pipe_empty`, even small parts go through
 /// the store, and the pipe does not bound what is in transit.
 /// `loads` is pickled code for the function that unpickles the value, if that is not pickle's own.
 #[pyfunction]
@@ -40,7 +41,7 @@ pub(crate) fn send<'py>(
     parts: Vec<Bound<'py, PyAny>>,
     keeps_pipe_empty: bool,
     loads: &[u8],
-) -> PyResult<(Bound<'py, PyBytes>, usize, Option<String>)> {
+) -> PyResult<(Bound<'py, PyBytes>, usize)> {
     let parts = parts.iter().map(Part::of).collect::<PyResult<Vec<_>>>()?;
     let mut message = Outgoing::new(scope.map(|s| &s.scope), Route::Pipe, Countdown::new(NO_WAIT));
     let enclosed =
@@ -75,8 +76,9 @@ pub(crate) fn send<'py>(
             index.write(py, &mut pickle[start..end], &sources)
         })?;
     let fallback = message.envelope.fallback.take();
+    count_message(all_bytes, enclosed.iter().map(|part| part.len()).sum(), fallback.as_deref());
     message.mark_sent();
-    Ok((pickle, all_bytes, fallback))
+    Ok((pickle, all_bytes))
 }
 
 /// Unpickles what [`send`] made.

@@ -8,9 +8,10 @@ import numpy as np
 
 from ebbtide._codec.arrays import has_flat_bytes, reserved_memory
 from ebbtide._codec.packer import LARGE_BYTES
+from ebbtide._process.notices import note_partial
 from ebbtide._transport.lane import open_lanes
-from ebbtide.adapters._patching import find
-from ebbtide.adapters.grain import pickler, threads
+from ebbtide.adapters._patching import find, partly
+from ebbtide.adapters.grain import measuring, pickler, threads
 
 _PACKAGE = "grain._src.python"
 _SHARED = f"{_PACKAGE}.ipc.shared_memory_array"
@@ -89,3 +90,7 @@ def patch_grain() -> None:
     threads.patch(sys.modules.get(f"{_PACKAGE}.dataset.transformations.prefetch"))
     if getattr(batcher, "shared_memory_array", None) is shared:
         batcher.shared_memory_array = _StandIn()
+    else:
+        is_old = getattr(sys.modules["grain"], "__version__", "") == "0.2.16"
+        note_partial("grain", "batches are copied into the store, not built there", is_known=is_old)
+    partly("grain", "its loaders are not measured", measuring.patch)

@@ -12,6 +12,7 @@ from typing import Any
 from ebbtide import _native
 from ebbtide._codec import storages, table, views
 from ebbtide._errors import Error
+from ebbtide._process.notices import note_partial
 from ebbtide.adapters import _lanes
 
 _LARGE_TENSOR_BYTES = 1 << 20
@@ -51,9 +52,10 @@ class _StandIn:
 
 
 def patch(module: Any) -> None:
-    """Only memory depends on this, so a Grain that has moved these names gets no warning."""
     if hasattr(getattr(getattr(module, "cloudpickle", None), "Pickler", None), "dispatch_table"):
         module.cloudpickle = _StandIn(module.cloudpickle)
+    else:
+        note_partial("grain", "each worker gets its own copy of views and tensors")
 
 
 def _copy_once(storage: Any) -> Any:

@@ -6,13 +6,15 @@ from typing import Any
 
 from ebbtide import _native
 from ebbtide._process import roles
+from ebbtide._process.notices import note_partial
 
 
 def patch(prefetch: Any) -> None:
-    """Only speed depends on this, so a Grain that has moved these names gets no warning."""
     if hasattr(prefetch, "PrefetchDatasetIterator"):
         _share_one_heap(prefetch.PrefetchDatasetIterator)
         _count_ready_samples_once(prefetch)
+    else:
+        note_partial("grain", "its reader threads keep a heap each")
 
 
 def _share_one_heap(iterator: Any) -> None:
@@ -35,7 +37,10 @@ def _count_ready_samples_once(prefetch: Any) -> None:
     """
     iterator = prefetch.PrefetchDatasetIterator
     stock = getattr(getattr(iterator, "_measure_prefetch_depth", None), "__code__", None)
-    if stock is None or stock.co_names != ("_buffer", "done", "_prefetch_ready_elements", "Record"):
+    if stock is None:
+        return
+    if stock.co_names != ("_buffer", "done", "_prefetch_ready_elements", "Record"):
+        note_partial("grain", "its count of prefetched samples may slow the workers")
         return
 
     def _measure_prefetch_depth(self: Any) -> None:

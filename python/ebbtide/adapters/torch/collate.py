@@ -6,6 +6,7 @@ from typing import Any
 
 from ebbtide._codec import storages, tensors
 from ebbtide._codec.packer import LARGE_BYTES
+from ebbtide._process.notices import note_partial
 from ebbtide._transport.lane import Lane, open_lanes
 from ebbtide.adapters._patching import find
 from ebbtide.adapters.torch import joining
@@ -77,6 +78,8 @@ def patch() -> None:
     torch = find("torch", "UntypedStorage._new_shared", "_C._nn.pad_sequence")
     if collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn:
         collate.default_collate_fn_map[torch.Tensor] = _collate_tensors
+    else:
+        note_partial("torch", "the program collates tensors itself, so batches are copied once")
     _patch_new_shared(torch.UntypedStorage)
     if joining.is_possible():
         _patch_fetchers(fetch._BaseDatasetFetcher)

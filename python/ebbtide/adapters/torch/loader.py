@@ -6,8 +6,8 @@ from typing import Any
 
 from _ebbtide_hooks import PIN_VARIABLE
 from ebbtide.adapters import _lanes
-from ebbtide.adapters._patching import find
-from ebbtide.adapters.torch import collate, shared_storage
+from ebbtide.adapters._patching import find, partly
+from ebbtide.adapters.torch import bypasses, collate, measuring, orphans, shared_storage
 
 
 def patch_torch() -> None:
@@ -24,6 +24,9 @@ def patch_torch() -> None:
     collate.patch()
     _mark_queues_of(dataloader._MultiProcessingDataLoaderIter)
     shared_storage.patch(torch.UntypedStorage)
+    partly("torch", "a worker may outlast a trainer that is killed", orphans.patch)
+    partly("torch", "its loaders are not measured", measuring.patch_torch)
+    partly("torch", "tensors in its own shared memory are not counted", bypasses.patch)
     if os.environ.get(PIN_VARIABLE):
         from ebbtide.adapters.torch import pinning
 
@@ -34,6 +37,7 @@ def patch_torchdata() -> None:
     iterator = "_StatefulMultiProcessingDataLoaderIter"
     module = find("torchdata.stateful_dataloader.stateful_dataloader", iterator)
     _mark_queues_of(getattr(module, iterator))
+    partly("torchdata", "its loaders are not measured", measuring.patch_torchdata)
 
 
 def _mark_queues_of(iterator: Any) -> None:

@@ -12,6 +12,7 @@ import threading
 from typing import Any
 
 from ebbtide._process import memfd
+from ebbtide._process.notices import note_partial
 from ebbtide._transport.picklers import ForkingPickler
 from ebbtide.adapters._queues import sending
 from ebbtide.adapters.torch import slabs
@@ -34,6 +35,7 @@ def _forbid_resizing(storage: Any) -> None:
 
 def patch(storage_type: Any) -> None:
     if not all(hasattr(storage_type, name) for name in _NEEDED):
+        note_partial("torch", "its shared tensors need /dev/shm")
         return
     stock_new, stock_share = storage_type._new_using_fd_cpu, storage_type._share_fd_cpu_
 
@@ -64,6 +66,9 @@ def patch(storage_type: Any) -> None:
         storage_type._share_fd_cpu_ = share
         os.register_at_fork(after_in_child=_reset_lock)
         _share_in_slabs(storage_type)
+    else:
+        is_old = sys.modules["torch"].__version__ < (2, 12)
+        note_partial("torch", "share_memory_() needs /dev/shm", is_known=is_old)
 
 
 def _share_in_slabs(storage_type: Any) -> None:

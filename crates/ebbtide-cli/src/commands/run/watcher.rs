@@ -1,150 +1,146 @@
-//! The process that `run` leaves behind, to say that nothing attached or that `/dev/shm` has
-//! filled up, or to give the summary.
-//!
-//! The program's Pythons send it one datagram for each thing that they have to report.
+//! The process that `run` leaves behind. It follows the job until the program ends, and also says
+//! if nothing attached or `/dev/shm` has filled up.
 
-use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
-use ebbtide::internal::{ProcessId, run_detached};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use ebbtide::internal::{Job, ProcessId, run_detached};
+use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags};
 
 use super::filling::Filling;
-use super::summary::Summary;
+use super::mailbox::{Letter, Mailbox};
+use super::observer::{Observer, Outputs};
 use crate::output::say;
+use crate::survey::loaders::QUESTION;
 
-/// How often to look at the clock, and for the program's exit on a kernel without pidfds.
+/// How often to look for the program's exit on a kernel without pidfds.
 const POLL: Duration = Duration::from_millis(50);
 /// How long to wait for a report where we may not outlive the program.
 const GRACE: Duration = Duration::from_secs(5);
 const ADVICE: &str = "In a checkout of ebbtide, run `pip install .` with the program's own pip.";
-const MAX_REPORT_BYTES: usize = 1024;
+/// More than the kernel queues, so that none is left from before the program's exit.
+const MOST_LETTERS_AT_ONCE: usize = 4096;
 
-enum Event {
-    Report(String, SocketAddr),
-    Exited,
-    Overdue,
+pub(super) struct Orders<'a> {
+    /// Of its socket.
+    pub name: &'a str,
+    pub job: &'a Job,
+    pub outputs: Outputs,
+    pub has_shm: bool,
+    /// Whether the job gains nothing unless a Python attaches.
+    pub needs_python: bool,
 }
 
 struct Watcher<'a> {
-    reports: &'a UnixDatagram,
+    mailbox: &'a Mailbox,
     program: ProcessId,
     exit: Option<OwnedFd>,
-    filling: RefCell<Option<Filling>>,
+    observer: Observer<'a>,
+    filling: Option<Filling>,
+    awaits_attachment: bool,
+    attachment_due_at: Option<Instant>,
 }
 
-/// Leaves behind a process that listens at `name`. Without a summary, it takes only one report.
-/// With `has_shm`, a job needs no Python to gain something.
-pub(crate) fn watch(name: &str, summary: Option<Summary>, has_shm: bool) -> io::Result<()> {
-    let reports = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-    reports.set_nonblocking(true)?;
+pub(super) fn watch(orders: &Orders<'_>) -> io::Result<()> {
+    let mailbox = Mailbox::bind(orders.name)?;
     let (program, pid) = (ProcessId::current(), rustix::process::getpid());
     // A container or a service ends with its main program, and the watcher is killed with it.
     let is_main = pid.is_init() || rustix::process::getppid().is_some_and(Pid::is_init);
-    let deadline = (is_main && !has_shm).then(|| Instant::now() + GRACE);
-    let filling = RefCell::new(Filling::from_now().filter(|_| !has_shm));
-    run_detached(&[reports.as_fd(), io::stderr().as_fd()], || {
+    let filling = Filling::from_now().filter(|_| !orders.has_shm);
+    let stderr = io::stderr();
+    let kept = [mailbox.as_fd(), stderr.as_fd()].into_iter().chain(orders.outputs.files());
+    run_detached(&Vec::from_iter(kept), || {
         let _ = rustix::thread::set_name(c"ebbtide-watch");
-        let exit = rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok();
-        let watcher = Watcher { reports: &reports, program, exit, filling };
-        // Now, because the store ends with the program.
-        let summary = summary.map(|summary| summary.keeping_store_open().watching_ray(name));
-        match watcher.next(deadline) {
-            Event::Report(..) => {}
-            Event::Exited if has_shm => return,
-            Event::Exited => {
-                return say(format_args!(
-                    "nothing attached: the command started no Python that has ebbtide installed, \
-                     so it ran without the store. {ADVICE}"
-                ));
-            }
-            Event::Overdue => say(format_args!(
-                "nothing attached in the first {} s. That is fine if the command starts Python \
-                 later. If not: {ADVICE}",
-                GRACE.as_secs()
-            )),
-        }
-        if let Some(summary) = summary {
-            watcher.summarise(summary);
-        } else if watcher.filling.borrow().is_some() {
-            let _ = reports.shutdown(std::net::Shutdown::Read);
-            watcher.wait_for_exit();
-        }
+        let watcher = Watcher {
+            mailbox: &mailbox,
+            program,
+            exit: rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok(),
+            observer: Observer::new(&orders.outputs, orders.job, orders.name),
+            filling,
+            awaits_attachment: orders.needs_python,
+            attachment_due_at: is_main.then(|| Instant::now() + GRACE),
+        };
+        watcher.follow();
+        // PID 1 has adopted us, and its `wait` would take our exit for that of a child of its own.
+        // The kernel ends us with it.
         if pid.is_init() {
-            linger(&reports);
+            mailbox.close();
+            loop {
+                std::thread::park();
+            }
         }
     })
 }
 
-/// PID 1 has adopted us, and its `wait` would take our exit for that of a child of its own. The
-/// kernel ends us with it.
-fn linger(reports: &UnixDatagram) -> ! {
-    let _ = reports.shutdown(std::net::Shutdown::Read);
-    loop {
-        std::thread::park();
-    }
-}
-
 impl Watcher<'_> {
-    fn summarise(&self, mut summary: Summary) {
-        while let Event::Report(report, sender) = self.next(None) {
-            // The program waits for the answer, so that the summary comes before its end.
-            if report == "exiting" {
-                summary.print();
-                let _ = self.reports.send_to_addr(b"!", &sender);
-                return;
+    fn follow(mut self) {
+        let (mut look_at, mut has_exited) = (Instant::now(), false);
+        let farewell = loop {
+            // The exit is seen first, so that no letter from before it is missed.
+            let farewell = self.read_letters();
+            if has_exited || farewell.is_some() {
+                break farewell;
             }
-            summary.add(&report);
+            if look_at <= Instant::now() {
+                look_at = Instant::now() + self.observer.look();
+                self.mind_attachment();
+            }
+            let pause = self.filling.as_mut().and_then(Filling::look);
+            self.filling.take_if(|_| pause.is_none());
+            let rest = look_at.saturating_duration_since(Instant::now());
+            has_exited = self.wait(pause.map_or(rest, |pause| pause.min(rest)));
+        };
+        if self.awaits_attachment {
+            say(format_args!(
+                "nothing attached: the command started no Python that has ebbtide installed, so it \
+                 ran without the store. {ADVICE}"
+            ));
         }
-        summary.print();
+        self.observer.finish();
+        farewell.inspect(|letter| self.mailbox.answer(letter, b"!"));
     }
 
-    fn wait_for_exit(&self) {
-        let mut exit = Vec::from_iter(self.exit.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
-        while let Some(timeout) = self.look_at_dev_shm(self.exit.is_none().then_some(POLL))
-            && !self.has_exited(exit.first())
-        {
-            let _ = rustix::event::poll(&mut exit, Some(&timeout));
+    /// Returns the program's last. It waits for the answer, so that we finish before it does.
+    fn read_letters(&mut self) -> Option<Letter> {
+        let mailbox = self.mailbox;
+        for letter in std::iter::from_fn(|| mailbox.take()).take(MOST_LETTERS_AT_ONCE) {
+            match letter.text.as_str() {
+                QUESTION if letter.is_from_owner => {
+                    mailbox.answer(&letter, &self.observer.live_loaders());
+                }
+                QUESTION => mailbox.answer(&letter, b"[]"),
+                "exiting" if letter.pid == self.program.pid => return Some(letter),
+                "exiting" => mailbox.answer(&letter, b"!"),
+                text if letter.is_from_job => {
+                    self.awaits_attachment = false;
+                    self.observer.take(text, letter.pid, letter.file);
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn mind_attachment(&mut self) {
+        if self.awaits_attachment && self.attachment_due_at.is_some_and(|at| at <= Instant::now()) {
+            self.awaits_attachment = false;
+            say(format_args!(
+                "nothing attached in the first {} s. That is fine if the command starts Python \
+                 later. If not: {ADVICE}",
+                GRACE.as_secs()
+            ));
         }
     }
 
-    fn has_exited(&self, exit: Option<&PollFd>) -> bool {
-        exit.map_or_else(|| !self.program.is_running(), |exit| !exit.revents().is_empty())
-    }
-
-    /// Gives the time until the next look, or `timeout` if that is less.
-    fn look_at_dev_shm(&self, timeout: Option<Duration>) -> Option<Timespec> {
-        let mut filling = self.filling.borrow_mut();
-        let pause = filling.as_mut().and_then(Filling::look);
-        filling.take_if(|_| pause.is_none());
-        pause.into_iter().chain(timeout).min()?.try_into().ok()
-    }
-
-    fn next(&self, deadline: Option<Instant>) -> Event {
-        let sources = [Some(self.reports.as_fd()), self.exit.as_ref().map(AsFd::as_fd)];
+    /// Until a letter comes, at most. Returns whether the program has exited.
+    fn wait(&self, timeout: Duration) -> bool {
+        let sources = [Some(self.mailbox.as_fd()), self.exit.as_ref().map(AsFd::as_fd)];
         let mut sources: Vec<_> =
             sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        let timeout = (self.exit.is_none() || deadline.is_some()).then_some(POLL);
-        let mut report = [0; MAX_REPORT_BYTES];
-        loop {
-            // Read first, so that no report from before the exit is missed.
-            let has_exited = self.has_exited(sources.get(1));
-            if let Ok((len, sender)) = self.reports.recv_from(&mut report) {
-                return Event::Report(String::from_utf8_lossy(&report[..len]).into(), sender);
-            }
-            let timeout = self.look_at_dev_shm(timeout);
-            if has_exited {
-                return Event::Exited;
-            }
-            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                return Event::Overdue;
-            }
-            let _ = rustix::event::poll(&mut sources, timeout.as_ref());
-        }
+        let timeout = if self.exit.is_some() { timeout } else { timeout.min(POLL) };
+        let _ = rustix::event::poll(&mut sources, timeout.try_into().ok().as_ref());
+        sources.get(1).map_or_else(|| !self.program.is_running(), |exit| !exit.revents().is_empty())
     }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 use ebbtide::{Size, Stats};
 
 use super::{listed, memory};
+use crate::survey::loaders::LiveLoader;
 use crate::survey::ray::RayStore;
 use crate::survey::{SeenStore, Survey};
-use crate::wording::{brief, roughly, shown};
+use crate::wording::{brief, percent, roughly, shown};
 
 const COMMAND_CHARS: usize = 200;
 
@@ -37,7 +38,8 @@ impl Page {
                     String::new(),
                     format!("The machine, as scanned {} ago", roughly(census_age)),
                 ];
-                [stores(survey), ray_stores(survey), heading, memory::table(survey)].concat()
+                let above = [stores(survey), ray_stores(survey), loaders(survey)].concat();
+                [above, heading, memory::table(survey)].concat()
             }
             Self::Processes => [processes(survey), troubles(survey)].concat(),
             Self::Objects => [objects(survey), troubles(survey)].concat(),
@@ -105,6 +107,18 @@ fn ray_stores(survey: &Survey) -> Vec<String> {
         return Vec::new();
     }
     [vec![String::new()], align(["RAYLET", "LIVE", "WARM", "BACKED", "RETURNED"], 4, rows)].concat()
+}
+
+fn loaders(survey: &Survey) -> Vec<String> {
+    let row = |loader: &LiveLoader| {
+        let waiting = loader.wait_share.map_or("idle".into(), percent);
+        let [rank, workers, pid] = [loader.rank, loader.workers, loader.pid].map(|n| n.to_string());
+        [pid, rank, waiting, loader.batches.to_string(), workers, shown(&loader.name)]
+    };
+    let rows: Vec<_> = survey.loaders.known.iter().map(row).collect();
+    let heading = ["TRAINER", "RANK", "WAITING", "BATCHES", "WORKERS", "LOADER"];
+    let table = (!rows.is_empty()).then(|| [vec![String::new()], align(heading, 4, rows)].concat());
+    table.into_iter().flatten().chain(survey.loaders.omission()).collect()
 }
 
 fn troubles(survey: &Survey) -> Vec<String> {

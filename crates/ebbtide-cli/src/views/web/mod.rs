@@ -44,12 +44,12 @@ pub(crate) fn serve_own_store(endpoint: Endpoint) -> Result<(), Failure> {
 
 /// For `run`, which is about to become the program. Leaves behind a process that ends when the
 /// program has, and its store too if that is private.
-pub(crate) fn serve_job(endpoint: &Endpoint, store: Address) -> Result<(), Failure> {
+pub(crate) fn serve_job(endpoint: &Endpoint, store: Address, watcher: &str) -> Result<(), Failure> {
     let (listener, program) = (endpoint.bind()?, ProcessId::current());
     let work = || {
         let _ = rustix::thread::set_name(c"ebbtide-http");
         let (Ok(listener), endpoint, selection) =
-            (listener.try_clone(), endpoint.clone(), Selection::One(store.clone()))
+            (listener.try_clone(), endpoint.clone(), Selection::One(store.clone(), watcher.into()))
         else {
             return;
         };

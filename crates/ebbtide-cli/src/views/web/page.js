@@ -154,6 +154,17 @@ function drawStore({ members, objects, omission }) {
   say("omission", omission && `Note: ${omission}.`);
 }
 
+function drawLoaders() {
+  const { loaders, loaders_omission: omission } = snapshot;
+  byId("loading").hidden = !loaders.length && !omission;
+  const row = ({ name, rank, pid, workers, batches, wait_share: share }) => ({
+    cells: [share === null ? "idle" : `${Math.round(100 * share)}%`, batches, workers, rank, pid, name],
+  });
+  const figures = ["waiting", "batches", "workers", "rank", "trainer"].map((heading) => [heading, "figure"]);
+  table("loaders", [...figures, ["loader", "text"]], loaders.map(row), "");
+  say("loaders-omission", omission);
+}
+
 function drawAdvice() {
   const rows = snapshot.advice.map((cells) => ({ cells }));
   if (snapshot.more_advice) rows.push({ cells: [`and ${snapshot.more_advice} smaller`] });
@@ -174,6 +185,7 @@ function draw() {
     drawMemory();
     drawTimeline();
     drawStores();
+    drawLoaders();
     drawAdvice();
     const tools = snapshot.tools.map(([tool, bytes, why]) => ({ cells: [tool, size(bytes), why] }));
     table("tools", [["tool", "lead"], ["shows", "figure"], ["", "text"]], tools);

@@ -6,6 +6,7 @@ use ebbtide_census::Category;
 use serde_json::{Value, json};
 
 use super::timeline::Timeline;
+use crate::survey::loaders::LiveLoader;
 use crate::survey::monitor::Monitor;
 use crate::survey::{SeenStore, Survey, advice, tools};
 use crate::views::text::{self, Row, listed};
@@ -41,6 +42,8 @@ pub(super) fn to_json(monitor: &Monitor, timeline: &Timeline) -> Value {
         "more_advice": advice.left_out,
         "tools": Value::from_iter(readings.map(|r| json!([r.tool.trim(), r.used_bytes, r.reason]))),
         "stores": Value::from_iter(survey.followed().filter_map(|seen| store(survey, seen))),
+        "loaders": Value::from_iter(survey.loaders.known.iter().map(loader)),
+        "loaders_omission": survey.loaders.omission(),
         "timeline": timeline.to_json(survey),
     })
 }
@@ -63,6 +66,10 @@ fn store(survey: &Survey, store: &SeenStore) -> Option<Value> {
         "objects": Value::from_iter(store.objects().iter().map(object)),
         "omission": listed::omission(store),
     }))
+}
+
+fn loader(loader: &LiveLoader) -> Value {
+    json!(LiveLoader { name: shown(&loader.name), ..loader.clone() })
 }
 
 fn object(object: &ListedObject) -> Value {

@@ -1,0 +1,1 @@
+"""Timing loaders and their workers under `ebbtide run`, whatever their framework."""
