@@ -7,7 +7,7 @@
 array([0, 1, 2])
 """
 
-from ebbtide._process import forks as _forks  # noqa: F401  First, so that it covers the other imports.
+from ebbtide._process import forks as _forks  # First, so that it covers the other imports.
 
 # isort: split
 from ebbtide import _wiring
@@ -43,6 +43,7 @@ __all__ = [
     "Store",
     "StoreFull",
     "StoreGone",
+    "cached",
     "connect",
     "get",
     "install",
@@ -53,10 +54,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ebbtide import k8s as k8s
     from ebbtide import ray as ray
+    from ebbtide._store.cache.wrappers import cached
 else:
 
     def __getattr__(name: str) -> object:
-        """Makes these modules work without an import of their own, and cost nothing until then."""
+        """Makes these names work without an import of their own, and cost nothing until then."""
+        if name == "cached":
+            with _forks.loading:
+                from ebbtide._store.cache.wrappers import cached
+
+            return cached
         if name not in ("k8s", "ray"):
             raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
         import importlib

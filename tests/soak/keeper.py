@@ -7,7 +7,14 @@ from pathlib import Path
 
 from support import ALLOWANCE_BYTES, MIB, keeper_of, kernel_bytes, memory_bytes
 
-PARTS = ["live_bytes", "slack_bytes", "warm_bytes", "bookkeeping_bytes", "returning_bytes"]
+PARTS = [
+    "live_bytes",
+    "slack_bytes",
+    "warm_bytes",
+    "cached_bytes",
+    "bookkeeping_bytes",
+    "returning_bytes",
+]
 MAX_HEAP_BYTES = 48 * MIB
 
 

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
+use ebbtide::Stats;
 use ebbtide::internal::excerpt;
 use ebbtide_census::Process;
 
@@ -34,6 +35,12 @@ pub(crate) fn brief(process: &Process, most_chars: usize) -> String {
         Some((end, _)) => marked(text[..end].into(), true),
         None => marked(text, process.is_command_cut),
     }
+}
+
+/// Of a store's caches, rounded down. `None` if they have had no lookup.
+pub(crate) fn hit_rate(stats: &Stats) -> Option<String> {
+    let (hits, misses) = (u128::from(stats.cache_hits), u128::from(stats.cache_misses));
+    (100 * hits).checked_div(hits + misses).map(|percent| format!("{percent}%"))
 }
 
 /// One shell word that is safe both to show and to paste.

@@ -75,7 +75,8 @@ impl Gauge {
         cgroups.into_iter().filter_map(|cgroup| cgroup.headroom()).chain(self.machine())
     }
 
-    fn machine(&self) -> Option<Headroom> {
+    /// The machine's alone, whatever the cgroups allow.
+    pub fn machine(&self) -> Option<Headroom> {
         let meminfo = read_text(&self.root.join("proc/meminfo"))?;
         let bytes = |key| Some(field(&meminfo, key)?.saturating_mul(1024));
         Some(Headroom::less_margin(bytes("MemAvailable:")?, bytes("MemTotal:")?, false))

@@ -1,5 +1,6 @@
 //! `ebbtide._native`: the store's fast paths, and what the Python package builds on.
 
+mod cache;
 mod connect;
 mod draft;
 mod errors;
@@ -37,6 +38,7 @@ fn main(py: Python<'_>, command_line: Vec<OsString>, launcher: Vec<OsString>) ->
 mod _native {
     #[pymodule_export]
     use super::{
+        cache::{Cache, copy_part, format_size},
         connect::{connect, parse_size, rejoin, start_store},
         draft::Draft,
         heap::{note_batch, note_unpickling, share_one_arena},

@@ -159,6 +159,11 @@ impl<'a> Layout<'a> {
         aligned + (source.addr() / ALIGNMENT * ALIGNMENT).wrapping_sub(aligned) % PAGE
     }
 
+    /// How far [`Self::fast_offset`] may move `bytes` from the earliest aligned place.
+    pub fn most_shift_bytes(bytes: usize) -> usize {
+        if (bytes as u64) < PAGED_FROM_BYTES { 0 } else { PAGE - ALIGNMENT }
+    }
+
     /// Writes all that comes before the data.
     #[inline]
     pub(crate) fn write(&self, object: &mut [u8]) {

@@ -68,6 +68,7 @@ pub use {
 /// | Read one | [`Object`], and [`Writable`] or [`Pin`] over it |
 /// | Send one | A [`Scope`] issues a [`Ticket`] |
 /// | Name one | [`Names`], [`NameLock`] |
+/// | Keep what can be made again | A [`Cache`] |
 /// | Ask about a store | [`Reports`] as a member; [`observe`] and [`Admin`] from outside |
 /// | Keep a store | [`Server`], [`Node`], [`become_private_keeper`] |
 ///
@@ -76,10 +77,10 @@ pub use {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::client::{
-        Admin, Awaited, Heap, JOB_VARIABLE, Job, Launcher, Locator, NameLock, Names, Object, Pin,
-        RUN_VARIABLE, RawDraft, Reports, SOCKET_VARIABLE, Scope, Session, Ticket, Writable, Writer,
-        find_session, observe, observe_inventory, observe_stats, open_session, reach,
-        report_attachment,
+        Admin, Admitted, Awaited, Cache, EntryDraft, Heap, JOB_VARIABLE, Job, Key, Launcher,
+        Locator, NameLock, Names, Note, Object, Pin, RUN_VARIABLE, RawDraft, Reports,
+        SOCKET_VARIABLE, Scope, Session, Ticket, Writable, Writer, find_session, observe,
+        observe_inventory, observe_stats, open_session, reach, report_attachment,
     };
     pub use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
     pub use crate::excerpt::excerpt;
@@ -87,8 +88,8 @@ pub mod internal {
     pub use crate::keeper::{Node, Server, become_private_keeper};
     pub use crate::logging::SERVER_LOG;
     pub use crate::protocol::{
-        Address, Ending, Inventory, ListedMember, ListedObject, NodeConfig, Quota, RunningNode,
-        SpillConfig, TenantConfig, check_name,
+        Address, CacheSize, Ending, Inventory, ListedMember, ListedObject, NodeConfig, Quota,
+        RunningNode, SpillConfig, TenantConfig, check_name,
     };
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::sys::{FileMapping, for_each_shared_mapping};

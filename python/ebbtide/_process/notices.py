@@ -22,6 +22,11 @@ def warn_once(topic: str, message: str) -> None:
         return
     if topic == "fallback":
         _ebbtide_hooks.report("warned of a fallback")
+    warn(message)
+
+
+def warn(message: str) -> None:
+    """Warns in any process."""
     # Raising here, under `-W error`, would lose a batch.
     try:
         warnings.warn_explicit(message, RuntimeWarning, "ebbtide", 0, "ebbtide")

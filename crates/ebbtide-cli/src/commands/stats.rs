@@ -9,7 +9,7 @@ use serde_json::json;
 use super::options::Query;
 use crate::failure::Failure;
 use crate::output::print_json;
-use crate::wording::inert;
+use crate::wording::{hit_rate, inert};
 
 pub(super) fn stats(Query { target, json }: Query) -> Result<(), Failure> {
     let stats = observe(&target.address()?)?;
@@ -32,6 +32,7 @@ pub(super) fn stats(Query { target, json }: Query) -> Result<(), Failure> {
         ("  live", stats.live_bytes, "objects that something holds"),
         ("  slack", stats.slack_bytes, "the rest of their pages"),
         ("  warm", stats.warm_bytes, warm),
+        ("  cached", stats.cached_bytes, "samples, given back when anything else needs the room"),
         ("  bookkeeping", stats.bookkeeping_bytes, "the shared table"),
         ("  returning", stats.returning_bytes, "on its way back to the kernel"),
         ("spilled", stats.spilled_bytes, "objects that are on disk"),
@@ -49,6 +50,10 @@ pub(super) fn stats(Query { target, json }: Query) -> Result<(), Failure> {
         ("spill errors", stats.spill_errors),
     ] {
         writeln!(out, "{label:<14}{count:>11}")?;
+    }
+    if let Some(rate) = hit_rate(&stats) {
+        let (hits, misses) = (stats.cache_hits, stats.cache_misses);
+        writeln!(out, "{:<14}{rate:>11}  of its caches: {hits} hits, {misses} misses", "hit rate")?;
     }
     Ok(writeln!(out, "{:<14}{:>11}", "tenant", inert(&stats.tenant))?)
 }

@@ -72,6 +72,7 @@ fn segment(survey: &Survey, index: usize, bytes: u64) -> Value {
         };
         entry["live_bytes"] = sum(|stats| stats.live_bytes).into();
         entry["warm_bytes"] = sum(|stats| stats.warm_bytes).into();
+        entry["cached_bytes"] = sum(|stats| stats.cached_bytes).into();
         entry["spilled_bytes"] = sum(|stats| stats.spilled_bytes).into();
     }
     if let Some(store) = RayStore::of(segment) {

@@ -13,12 +13,15 @@ use crate::wording::unicode;
 
 type Figure = fn(&Stats) -> u64;
 
-const STORE_METRICS: [(&str, &str, Figure); 15] = [
+const STORE_METRICS: [(&str, &str, Figure); 18] = [
     ("limit_bytes", "The most that the tenant may hold.", |stats| stats.limit_bytes),
     ("reserve_bytes", "What no other tenant can take.", |stats| stats.reserve_bytes),
     ("backed_bytes", "What the kernel has given it.", |stats| stats.backed_bytes),
     ("live_bytes", "Objects that something holds.", |stats| stats.live_bytes),
     ("warm_bytes", "Free, and kept for reuse.", |stats| stats.warm_bytes),
+    ("cached_bytes", "Held by caches.", |stats| stats.cached_bytes),
+    ("cache_hits_total", "Samples that a cache had.", |stats| stats.cache_hits),
+    ("cache_misses_total", "Samples that a cache did not have.", |stats| stats.cache_misses),
     ("spilled_bytes", "Objects on disk.", |stats| stats.spilled_bytes),
     ("pinned_bytes", "Blocks that are registered with a GPU.", |stats| stats.pinned_bytes),
     ("objects", "Objects that something holds.", |stats| stats.objects),

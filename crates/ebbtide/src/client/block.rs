@@ -8,6 +8,7 @@ use super::session::{Held, Side};
 use crate::Result;
 use crate::format::Layout;
 use crate::sys::Mapping;
+use crate::table::Word;
 
 /// An object or a draft, header and all, under a view hold. The hold keeps its pages backed, and
 /// keeps them from being recycled, spilled or punched.
@@ -40,6 +41,16 @@ impl Block {
         std::ptr::slice_from_raw_parts_mut(start, range.len())
     }
 
+    /// For a part that every process reads and writes as atomic words.
+    #[inline]
+    pub(super) fn words(&self, range: Range<usize>) -> &[Word] {
+        let bytes = self.part(range);
+        let start = bytes.cast::<Word>();
+        assert!(start.is_aligned() && self.mapping.is_writable(), "not a place for words");
+        // SAFETY: the range is mapped, backed, aligned and writable, and any bits are a valid atomic.
+        unsafe { std::slice::from_raw_parts(start, bytes.len() / size_of::<Word>()) }
+    }
+
     /// Of a sealed object.
     #[inline]
     pub(super) fn layout(&self) -> Result<Layout<'_>> {
@@ -56,11 +67,12 @@ impl Block {
         unsafe { &*self.part(range) }
     }
 
-    /// For a block that is mapped writable, and whose id nobody else knows.
+    /// For a block that is mapped writable, and whose id nobody else knows. Or for the part of a
+    /// cache's chunk that this call has set aside, and not yet finished.
     #[inline]
     pub(super) fn unpublished_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: the range is mapped and backed, no other process reads a block that it cannot
-        // name, and `self` is borrowed mutably.
+        // name or an entry that is unfinished, and `self` is borrowed mutably.
         unsafe { &mut *self.part(range) }
     }
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod allocation;
 mod block;
+mod cache;
 mod draft;
 mod exposure;
 mod guest;
@@ -22,6 +23,7 @@ mod writable;
 
 pub use admin::Admin;
 pub use allocation::Heap;
+pub use cache::{Admitted, Cache, EntryDraft, Key, Note};
 pub use draft::{Draft, RawDraft, Writer};
 pub use launch::{Launcher, open_session, report_attachment};
 pub use name_lock::{Awaited, NameLock};

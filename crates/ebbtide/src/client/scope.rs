@@ -68,7 +68,11 @@ impl Scope {
         Ok(scope)
     }
 
-    fn ask(session: &Arc<Session>, request: &Request, deadline: Deadline<'_>) -> Result<Self> {
+    pub(super) fn ask(
+        session: &Arc<Session>,
+        request: &Request,
+        deadline: Deadline<'_>,
+    ) -> Result<Self> {
         loop {
             match Self::attach(session, call_for_object(session, request, deadline)?) {
                 Err(Error::ObjectGone(_)) => deadline.check()?,

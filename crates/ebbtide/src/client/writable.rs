@@ -29,9 +29,12 @@ impl Writable {
             let page_bytes = sys::page_bytes();
             let pages =
                 extent.start - extent.start % page_bytes..extent.end.next_multiple_of(page_bytes);
-            Mapping::private(held.session.files().ok()?.arena.get().ok()?, pages)
-                .ok()
-                .map(Pages::Private)
+            let files = held.session.files().ok()?;
+            let mapping = match extent.end - extent.start {
+                ..sys::HUGE_PAGE_BYTES => Mapping::private(files.arena.get().ok()?, pages),
+                _ => Mapping::private_window(files.arena.get().ok()?, extent),
+            };
+            mapping.ok().map(Pages::Private)
         })
     }
 

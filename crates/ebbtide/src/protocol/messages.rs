@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{InventoryPage, Nonce, Proof, RunningNode};
+use super::{CacheSize, ChunkOrder, InventoryPage, Nonce, Proof, RunningNode};
 use crate::sys::process::ProcessId;
 use crate::table::ObjectId;
 pub(crate) use crate::{DiskFault, Holder, Limit};
@@ -98,6 +98,17 @@ pub(crate) enum Request {
     },
     /// The whole node's configuration, for root and the server's own user.
     Node,
+    /// The scope that is the cache of all who know `key`, open at least while `root` runs. A named
+    /// one also stays for as long as it holds anything.
+    OpenCache {
+        key: Nonce,
+        root: ProcessId,
+        is_named: bool,
+    },
+    /// One block for a cache, if there is room to spare now.
+    AllocateChunk(Allocation, ChunkOrder),
+    MeasureCache(ObjectId),
+    ClearCache(ObjectId),
 }
 
 /// Whose pin it is. A member may register a block once for reading and once for writing.
@@ -160,6 +171,7 @@ pub(crate) enum Reply {
     Pinned(Option<Range<u64>>),
     /// `None` from a store that is not a node's tenant.
     Node(Option<RunningNode>),
+    CacheSize(CacheSize),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -246,7 +258,7 @@ pub struct NamedObject {
     pub expires_in: Option<Duration>,
 }
 
-/// Where a store's memory is. At rest, `backed_bytes` is the sum of the five figures after it.
+/// Where a store's memory is. At rest, `backed_bytes` is the sum of the six figures after it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
@@ -262,6 +274,8 @@ pub struct Stats {
     pub slack_bytes: u64,
     /// Free, and kept for reuse.
     pub warm_bytes: u64,
+    /// Held by caches, and given back when anything else needs it.
+    pub cached_bytes: u64,
     /// The shared table.
     pub bookkeeping_bytes: u64,
     /// Given back, but not yet let go of by the kernel.
@@ -272,6 +286,12 @@ pub struct Stats {
     pub pinned_bytes: u64,
     /// The most that the arena has held.
     pub peak_bytes: u64,
+    /// The most that caches have held.
+    pub cached_peak_bytes: u64,
+    /// Samples that a cache had, since the store started.
+    pub cache_hits: u64,
+    /// Samples that a cache did not have, since the store started.
+    pub cache_misses: u64,
     /// How many objects there are.
     pub objects: u64,
     /// How many names there are.

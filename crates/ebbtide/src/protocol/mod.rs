@@ -1,6 +1,7 @@
 //! What members and the keeper say to each other, and how they find each other.
 
 mod address;
+mod caches;
 mod frame;
 mod inventory;
 mod messages;
@@ -8,6 +9,8 @@ mod node;
 
 pub use address::Address;
 pub(crate) use address::{Nonce, Proof, Secret, Side};
+pub use caches::CacheSize;
+pub(crate) use caches::{ChunkOrder, LEAST_CACHE_MARGIN_BYTES, cache_margin_bytes};
 pub(crate) use frame::{GREETING, Inbox, encode};
 pub(crate) use inventory::InventoryPage;
 pub use inventory::{Inventory, ListedMember, ListedObject};

@@ -56,6 +56,25 @@ impl Mapping {
         pages: Range<u64>,
         is_writable: bool,
     ) -> io::Result<Self> {
+        let mapping = Self::aligned(fd, pages, is_writable, MapFlags::SHARED)?;
+        mapping.mark_shared(&mapping.range);
+        Ok(mapping)
+    }
+
+    /// A copy-on-write mapping of the huge pages that `range` touches. Reading one of those takes
+    /// one fault, and not dozens.
+    pub(crate) fn private_window(fd: BorrowedFd<'_>, range: &Range<u64>) -> io::Result<Self> {
+        let start = range.start - range.start % HUGE_PAGE_BYTES;
+        let pages = start..range.end.next_multiple_of(HUGE_PAGE_BYTES);
+        Self::aligned(fd, pages, true, MapFlags::PRIVATE | MapFlags::NORESERVE)
+    }
+
+    fn aligned(
+        fd: BorrowedFd<'_>,
+        pages: Range<u64>,
+        is_writable: bool,
+        sharing: MapFlags,
+    ) -> io::Result<Self> {
         let (bytes, slack) = (len(&pages), to_usize(HUGE_PAGE_BYTES));
         // SAFETY: the kernel picks a fresh range; every later call stays inside that range.
         let start = unsafe {
@@ -63,15 +82,13 @@ impl Mapping {
             let room =
                 mm::mmap_anonymous(ptr::null_mut(), bytes + slack, ProtFlags::empty(), flags)?;
             let before = to_usize(pages.start).wrapping_sub(room.addr()) % slack;
-            let (start, flags) = (room.byte_add(before), MapFlags::SHARED | MapFlags::FIXED);
+            let (start, flags) = (room.byte_add(before), sharing | MapFlags::FIXED);
             let _ = mm::munmap(room, before);
             let _ = mm::munmap(start.byte_add(bytes), slack - before);
             mm::mmap(start, bytes, protection(is_writable), flags, fd, pages.start)
                 .inspect_err(|_| _ = mm::munmap(start, bytes))?
         };
-        let mapping = Self { start: start.cast(), range: pages, is_writable };
-        mapping.mark_shared(&mapping.range);
-        Ok(mapping)
+        Ok(Self { start: start.cast(), range: pages, is_writable })
     }
 
     /// A copy-on-write mapping of whole pages.

@@ -6,6 +6,7 @@
 //! here is trusted as an index.
 
 mod backing;
+mod caches;
 mod claims;
 mod holds;
 mod member_id;
@@ -20,6 +21,7 @@ mod word;
 
 use std::ops::Range;
 
+pub(crate) use caches::CacheWords;
 pub(crate) use holds::Hold;
 pub(crate) use member_id::MemberId;
 pub(crate) use queue::{Damaged, QUEUE_WORDS, SharedQueue};

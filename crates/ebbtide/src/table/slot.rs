@@ -54,6 +54,8 @@ impl State {
     pub(super) const ADOPTED: u64 = 1 << 44;
     /// The object's bytes are not at its offset, or will soon not be.
     pub(super) const SPILLED: u64 = 1 << 45;
+    /// The block is a chunk of a cache, which the keeper keeps though nobody holds it.
+    pub(super) const CACHED: u64 = 1 << 46;
 
     #[inline]
     pub(super) fn new(generation: u64, phase: Phase) -> Self {
@@ -99,7 +101,7 @@ impl State {
     pub(super) fn becoming(self, generation: u64, phase: Phase) -> Self {
         Self(
             Self::new(generation, phase).0
-                | self.0 & (Self::UNBACKED | Self::ADOPTED | Self::SPILLED),
+                | self.0 & (Self::UNBACKED | Self::ADOPTED | Self::SPILLED | Self::CACHED),
         )
     }
 

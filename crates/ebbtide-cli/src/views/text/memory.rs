@@ -155,7 +155,10 @@ fn ray_rows(census: &Census, item: Item) -> Option<Vec<Row>> {
 }
 
 fn states(stats: &Stats) -> String {
-    let in_memory = format!("{} live, {} warm", Size(stats.live_bytes), Size(stats.warm_bytes));
+    let mut in_memory = format!("{} live, {} warm", Size(stats.live_bytes), Size(stats.warm_bytes));
+    if stats.cached_bytes > 0 {
+        in_memory += &format!(", {} cached", Size(stats.cached_bytes));
+    }
     match stats.spilled_bytes {
         0 => in_memory,
         bytes => format!("{in_memory}; {} spilled to disk", Size(bytes)),

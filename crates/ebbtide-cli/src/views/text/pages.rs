@@ -9,7 +9,7 @@ use super::{listed, memory};
 use crate::survey::loaders::LiveLoader;
 use crate::survey::ray::RayStore;
 use crate::survey::{SeenStore, Survey};
-use crate::wording::{brief, percent, roughly, shown};
+use crate::wording::{brief, hit_rate, percent, roughly, shown};
 
 const COMMAND_CHARS: usize = 200;
 
@@ -76,7 +76,22 @@ fn stores(survey: &Survey) -> Vec<String> {
     let rows: Vec<_> = answering(survey).map(row).collect();
     let lines =
         if rows.is_empty() { vec!["No store answers.".into()] } else { align(heading, 7, rows) };
-    [lines, contention(survey), troubles(survey)].concat()
+    [lines, caches(survey), contention(survey), troubles(survey)].concat()
+}
+
+/// Only for the stores that have had one.
+fn caches(survey: &Survey) -> Vec<String> {
+    let row = |(tenant, _, stats): (String, &SeenStore, &Stats)| {
+        let [hits, misses] = [stats.cache_hits, stats.cache_misses].map(|count| count.to_string());
+        Some([tenant, size(stats.cached_bytes), hits, misses, hit_rate(stats)?])
+    };
+    let rows: Vec<_> = answering(survey).filter_map(row).collect();
+    let heading = ["TENANT", "CACHED", "HITS", "MISSES", "HIT RATE"];
+    if rows.is_empty() {
+        Vec::new()
+    } else {
+        [vec![String::new()], align(heading, 4, rows)].concat()
+    }
 }
 
 /// A table of its own, since most stores have nothing to show in it.

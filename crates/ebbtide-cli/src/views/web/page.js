@@ -3,8 +3,8 @@ import { byId, html, keepingFocus, say, svg, table, update } from "./dom.js";
 const REFRESH_MS = 1000;
 const ANSWER_WITHIN_MS = 5000;
 const FIRST_ROWS = 5;
-const SERIES = ["live", "warm", "spilled", "unknown", "returned"];
-const RARE_SERIES = ["spilled", "unknown"];
+const SERIES = ["live", "warm", "cached", "spilled", "unknown", "returned"];
+const RARE_SERIES = ["cached", "spilled", "unknown"];
 
 /** The keys of the rows that are open, and of the lists that are shown in full. */
 const opened = new Set(["heap", "shared"]);
@@ -111,7 +111,7 @@ function drawStores() {
   const count = (key, heading = key) => [heading, (stats) => stats[key], String];
   const isInUse = ([, figure]) => stores.some(({ stats }) => stats && figure(stats));
   const contention = [count("waiters"), count("refusals"), count("spill_errors", "spill errors")];
-  const rare = [bytes("spilled"), bytes("reserve"), ...contention].filter(isInUse);
+  const rare = [bytes("cached"), bytes("spilled"), bytes("reserve"), ...contention].filter(isInUse);
   const figures = [bytes("live"), bytes("warm"), bytes("limit"), count("objects"), ...rare];
   const row = ({ socket, tenant, stats, trouble, age }) => {
     const attributes = { id: `store ${socket}`, "data-socket": socket, "aria-expanded": socket === chosenSocket };

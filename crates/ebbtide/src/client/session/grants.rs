@@ -14,7 +14,9 @@ use crate::deadline::Deadline;
 use crate::error::Context;
 use crate::format::PAGED_FROM_BYTES;
 use crate::guards::Guard;
-use crate::protocol::{Allocation, Grant, Limit, Payer, Reply, Request, Room, Shortage};
+use crate::protocol::{
+    Allocation, ChunkOrder, Grant, Limit, Payer, Reply, Request, Room, Shortage,
+};
 use crate::units::{MIB, low_half};
 use crate::{Error, Full, Result, sys};
 
@@ -97,6 +99,34 @@ pub(super) fn request_block_unless(
     }
 }
 
+/// A backed block for a cache, and who pays for it. `None` if there is no room to spare.
+pub(crate) fn request_chunk(
+    session: &Arc<Session>,
+    bytes: u64,
+    order: ChunkOrder,
+    deadline: Deadline<'_>,
+) -> Result<Option<(Held, Payer)>> {
+    let HeadroomReading { arena_backed_bytes, headroom, payer, .. } = read_headroom(session)?;
+    let allocation = Allocation {
+        member: session.lock().member_id()?.index(),
+        block_bytes: bytes,
+        count: 1,
+        wait_ms: 0,
+        room: Room { arena_backed_bytes, free_bytes: headroom.free_bytes },
+        huge_pages: sys::huge_pages_may_work(),
+        payer,
+    };
+    let block = match session.call(&Request::AllocateChunk(allocation, order), deadline)? {
+        Reply::Granted(grant) => accept(session, &grant, bytes, deadline)?,
+        Reply::Done(false) => None,
+        other => return Err(unexpected(&other)),
+    };
+    block
+        .as_ref()
+        .inspect(|block| session.lock().holdings.entry(block.id.slot()).recyclable_bytes = 0);
+    Ok(block.map(|block| (block, payer)))
+}
+
 /// With no keeper to do it, punches the blocks that this process would have recycled. Returns
 /// whether there are more, which others still hold.
 pub(crate) fn return_spare_blocks(session: &Arc<Session>) -> bool {
@@ -122,9 +152,10 @@ pub(crate) fn return_spare_blocks(session: &Arc<Session>) -> bool {
 
 pub(super) fn read_headroom(session: &Session) -> Result<HeadroomReading> {
     let recent = session.lock().headroom.filter(|reading| reading.at.elapsed() < READING_VALID);
-    if let Some(reading) = recent {
-        return Ok(reading);
-    }
+    recent.map_or_else(|| read_headroom_afresh(session), Ok)
+}
+
+pub(crate) fn read_headroom_afresh(session: &Session) -> Result<HeadroomReading> {
     let files = session.files()?;
     let backed = || files.arena.get().and_then(sys::backed_bytes).context("measure the arena");
     let before = backed()?;

@@ -21,7 +21,9 @@ mod restore;
 mod state;
 
 pub(super) use exposures::{Allocation, ExposedPages, ViewCount};
-pub(super) use grants::{recycle_block, request_block, return_spare_blocks};
+pub(super) use grants::{
+    read_headroom_afresh, recycle_block, request_block, request_chunk, return_spare_blocks,
+};
 pub(super) use held::Held;
 pub use job::{JOB_VARIABLE, Job, RUN_VARIABLE, SOCKET_VARIABLE};
 pub use join::{find_session, join, reach};

@@ -55,7 +55,7 @@ pub(crate) struct Parts {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct HeadroomReading {
+pub(crate) struct HeadroomReading {
     pub at: Instant,
     pub arena_backed_bytes: u64,
     pub headroom: Headroom,

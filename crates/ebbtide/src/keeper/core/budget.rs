@@ -134,6 +134,11 @@ impl Share {
         (limit, reserve_bytes.saturating_add(books.pool_bytes))
     }
 
+    /// The most that it could use without taking what another tenant has, or waits for.
+    pub(super) fn unwanted_bytes(&self, now: Millis) -> u64 {
+        self.budget.books().ceiling_bytes(self.id, now, u64::MAX)
+    }
+
     /// Books a use of `target_bytes` in all, or else returns the most that there is to have.
     pub(super) fn charge(&self, now: Millis, target_bytes: u64) -> Result<(), u64> {
         let mut books = self.budget.books();

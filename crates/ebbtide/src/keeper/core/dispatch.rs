@@ -127,12 +127,33 @@ impl<'t, H: Host> Keeper<'t, H> {
 
     fn answer(&mut self, request: Request) -> Result<Answer, Refusal> {
         let Self { memory, objects, tenancy, admission, clients, .. } = self;
-        let Objects { custody, names, origins, pins, spills, .. } = objects;
+        let Objects { caches, custody, names, origins, pins, spills, .. } = objects;
         let done = |()| Reply::Done(true);
         Ok(Answer::Now(match request {
             Request::Allocate(request) => {
                 let wait_ms = request.wait_ms;
-                return Ok(Answer::Later(admission.accept(memory, request)?.into(), wait_ms));
+                let (member, request) = admission.accept(memory, request)?;
+                return Ok(Answer::Later(Need::Blocks(member, request).into(), wait_ms));
+            }
+            Request::OpenCache { key, root, is_named } => {
+                return Ok(Answer::Later(Need::Cache { key, root, is_named }.into(), 0));
+            }
+            Request::AllocateChunk(request, order) => {
+                let (member, request) = admission.accept(memory, request)?;
+                let grantor = Grantor { admission, memory, objects, tenancy };
+                // What is free then is another's.
+                let grant = (clients.count_waiting_for_room() == 0)
+                    .then(|| grantor.grant_chunk(member, &request, &order));
+                grant.flatten().map_or(Reply::Done(false), Reply::Granted)
+            }
+            Request::MeasureCache(scope) => {
+                objects.sweep(memory);
+                Reply::CacheSize(objects.caches.size(memory.table, scope))
+            }
+            Request::ClearCache(scope) => {
+                let is_open = caches.clear(memory, custody, scope);
+                objects.sweep(memory);
+                Reply::Done(is_open)
             }
             Request::OpenScope { member } => {
                 let member = MemberId::new(member).unwrap_or(MemberId::KEEPER);
@@ -255,7 +276,8 @@ impl<'t, H: Host> Keeper<'t, H> {
             false if is_busy => BUSY_TICK_MS,
             false => IDLE_TICK_MS,
         };
-        self.clients.next_look(self.ticked_at).min(self.ticked_at + pause_ms)
+        let next_look = self.admission.clearances.next_look(objects).max(self.ticked_at + 1);
+        self.clients.next_look(self.ticked_at).min(self.ticked_at + pause_ms).min(next_look)
     }
 
     pub(crate) fn tick(&mut self, now: Millis) {
@@ -279,6 +301,7 @@ impl<'t, H: Host> Keeper<'t, H> {
             }
         }
         tenancy.give_way(memory, objects, is_routine);
+        self.admission.clearances.keep(memory, objects, tenancy, is_routine);
         self.serve_waiters();
         self.flush();
     }

@@ -3,6 +3,7 @@
 //! Without a keeper, a member can still read its views and receive what is in transit. Those
 //! objects stay, with all that is nested in them. Everything else goes back.
 
+use super::caches::Among;
 use super::host::Host;
 use super::memory::Memory;
 use super::objects::Objects;
@@ -11,6 +12,7 @@ use crate::table::ObjectId;
 /// Makes warm the block of every object that is out of reach.
 pub(super) fn revoke_all(memory: &mut Memory<'_, impl Host>, objects: &mut Objects) {
     objects.names.delete_all(memory.table, &mut objects.custody);
+    objects.shed(memory, Among::All, u64::MAX);
     objects.probe(memory);
     objects.collect_all(memory);
     let mut due: Vec<u32> = memory.ledger.iter().map(|(index, _)| index).collect();

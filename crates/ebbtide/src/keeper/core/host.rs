@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::protocol::Payer;
 use crate::sys::process::ProcessId;
 use crate::table::{MemberId, Word};
 
@@ -18,6 +19,9 @@ pub(crate) trait Host {
     fn has_pages_in(&self, range: &Range<u64>) -> bool;
     /// Of the keeper's own cgroup and the machine.
     fn headroom_bytes(&self) -> u64;
+    /// Of the cgroup `payer`, if the keeper or the process `pid` is in it.
+    fn headroom_bytes_of(&self, payer: Payer, pid: u32) -> Option<u64>;
+    fn machine_headroom_bytes(&self) -> u64;
     fn pid(&self) -> u32;
     /// Backs the page of a word of the table, unless the kernel refuses.
     fn back(&self, word: &Word) -> bool;

@@ -16,6 +16,8 @@ pub(super) struct Block {
     /// Zero for a scope, and for an object that is on disk.
     pub bytes: u64,
     pub is_scope: bool,
+    /// It is a cache's, or was.
+    pub is_chunk: bool,
     pub producer: MemberId,
     pub producer_pid: u32,
     pub payer: Payer,
@@ -45,6 +47,7 @@ impl Block {
             oversized: 0,
             spill_rank: 0,
             is_scope: bytes == 0,
+            is_chunk: false,
         }
     }
 

@@ -9,9 +9,10 @@
 //! dispatch                          the Keeper: which part gets a request, and what a tick does
 //! report, waiting                   figures; requests that have no answer yet
 //! admission, returning, ending      granting blocks; giving memory back; a store's last steps
+//! clearance                         the room that caches leave to others
 //! tenancy, inspection, budget       the store's limit, and its part of a node
 //! objects                           finding what nobody holds, and taking it back
-//! members, names, spilling
+//! members, names, spilling, caches
 //! custody, pins, origins, heap
 //! memory                            the store's files, and the keeper's books of them:
 //! ledger, space, runs               which slots and which bytes are granted; retention
@@ -20,6 +21,8 @@
 
 mod admission;
 mod budget;
+mod caches;
+mod clearance;
 mod custody;
 mod dispatch;
 mod ending;

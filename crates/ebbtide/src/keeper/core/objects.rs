@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::caches::{Among, Caches};
 use super::custody::Custody;
 use super::host::{Host, Millis};
 use super::members::Members;
@@ -36,6 +37,7 @@ type Agenda = VecDeque<(Millis, ObjectId)>;
 struct Freed {
     ranges: Vec<(Range<u64>, Millis, Payer)>,
     ended_a_scope: bool,
+    has_abandoned: bool,
 }
 
 impl Freed {
@@ -52,7 +54,7 @@ impl Freed {
             last.end = if continues { next.end } else { last.end };
             continues
         });
-        let any = !self.ranges.is_empty();
+        let any = !self.ranges.is_empty() || self.has_abandoned;
         for (range, used_at, payer) in self.ranges {
             memory.space.give_back(range, used_at, payer);
         }
@@ -63,6 +65,7 @@ impl Freed {
 /// All that keeps an object or its block, and so has a say in taking it back.
 pub(super) struct Objects {
     pub members: Members,
+    pub caches: Caches,
     pub custody: Custody,
     pub names: Names,
     pub origins: Origins,
@@ -74,9 +77,9 @@ pub(super) struct Objects {
 
 impl Objects {
     pub(super) fn new(page_bytes: u64) -> Self {
-        let (members, custody, names, origins, pins, idle, oversized) = Default::default();
+        let (members, caches, custody, names, origins, pins, idle, oversized) = Default::default();
         let spills = Spills::new(None, page_bytes);
-        Self { members, custody, names, origins, pins, spills, idle, oversized }
+        Self { members, caches, custody, names, origins, pins, spills, idle, oversized }
     }
 
     pub(super) fn has_idle(&self) -> bool {
@@ -85,7 +88,7 @@ impl Objects {
 
     /// Stands for the size of the keeper's heap. All other collections go with these, or are small.
     pub(super) fn record_count(&self, memory: &Memory<'_, impl Host>) -> u64 {
-        let queued = self.idle.len() + self.oversized.len();
+        let queued = self.idle.len() + self.oversized.len() + self.caches.record_count();
         let listed = memory.ledger.len() + memory.space.piece_count() + queued;
         listed as u64 + self.custody.len() + self.names.weight()
     }
@@ -126,6 +129,20 @@ impl Objects {
         self.cut_slack(memory, 0);
     }
 
+    /// Has caches give back at least `bytes` if they hold that much, and returns how much.
+    pub(super) fn shed(
+        &mut self,
+        memory: &mut Memory<'_, impl Host>,
+        among: Among,
+        bytes: u64,
+    ) -> u64 {
+        let shed_bytes = self.caches.shed(memory, &mut self.custody, among, bytes);
+        if shed_bytes > 0 {
+            self.sweep(memory);
+        }
+        shed_bytes
+    }
+
     /// Looks at whatever has changed, until freeing one object has freed no other.
     pub(super) fn sweep(&mut self, memory: &mut Memory<'_, impl Host>) {
         memory.release_margins();
@@ -149,6 +166,8 @@ impl Objects {
         }
         self.spills.rank(memory, &self.pins, index, slot);
         let (state, is_held) = (slot.state(), slot.is_held());
+        // A cache keeps its chunks without a hold, so that a member can give one up.
+        let is_held = is_held || state.phase() == Phase::Sealed && self.caches.keeps(index);
         let has_slack = is_held && self.slack(memory, index, slot, state).is_some();
         // Generations that change at every look could otherwise make an agenda grow without end.
         let max_entries = 2 * memory.ledger.capacity() as usize;
@@ -216,8 +235,10 @@ impl Objects {
             }
             return;
         }
-        let is_due =
-            state.generation() == id.generation() && !self.spills.is_in_transfer(id.slot());
+        let is_cached = state.phase() == Phase::Sealed && self.caches.keeps(id.slot());
+        let is_due = !is_cached
+            && state.generation() == id.generation()
+            && !self.spills.is_in_transfer(id.slot());
         if !is_due || !slot.vacate(state) {
             if let Some(block) = memory.ledger.get_mut(id.slot()) {
                 block.idle = None;
@@ -230,10 +251,17 @@ impl Objects {
         self.custody.release_dependants(memory.table, id, block.is_scope);
         self.origins.forget(id.slot());
         freed.ended_a_scope |= block.is_scope;
+        if block.is_scope {
+            self.caches.end(memory, &mut self.custody, id.slot());
+        } else if block.is_chunk {
+            self.caches.forget(memory.table, &mut self.custody, id.slot());
+        }
         self.spills.forget(memory.now, id.slot(), block.spill_rank);
         for range in [Some(block.range()), memory.margins.remove(&id.slot())].into_iter().flatten()
         {
-            if state.is_unbacked() {
+            // A chunk goes because its memory is wanted, and a member may have punched it already.
+            if state.is_unbacked() || block.is_chunk {
+                freed.has_abandoned = true;
                 memory.space.abandon(range, block.payer);
             } else {
                 freed.ranges.push((range, used_at, block.payer));
@@ -249,7 +277,8 @@ impl Objects {
         slot: Slot<'_>,
         state: State,
     ) -> Option<Range<u64>> {
-        let block = memory.ledger.get(index).filter(|block| block.bytes > PAGED_FROM_BYTES)?;
+        let block =
+            memory.ledger.get(index).filter(|b| b.bytes > PAGED_FROM_BYTES && !b.is_chunk)?;
         let used_bytes =
             slot.len().clamp(1, block.bytes).next_multiple_of(memory.space.page_bytes());
         let slack = block.offset + used_bytes..block.range().end;

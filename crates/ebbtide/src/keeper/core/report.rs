@@ -12,7 +12,7 @@ use super::tenancy::Tenancy;
 use super::waiting::Clients;
 use crate::HolderKind;
 use crate::protocol::{Holder, Inventory, InventoryPage, ListedMember, ListedObject, Stats};
-use crate::table::{MemberId, ObjectId};
+use crate::table::{MemberId, ObjectId, Slot};
 
 const HOLDERS_NAMED: usize = 3;
 /// Slots in a page of the inventory: a few milliseconds' work.
@@ -25,6 +25,10 @@ pub(super) struct Report<'a, 't, H> {
 }
 
 impl<H: Host> Report<'_, '_, H> {
+    fn uncached_slots(&self) -> impl Iterator<Item = (u32, Slot<'_>)> {
+        self.memory.granted_slots().filter(|(index, _)| !self.objects.caches.keeps(*index))
+    }
+
     pub(super) fn stats(
         &self,
         tenancy: &Tenancy,
@@ -33,7 +37,10 @@ impl<H: Host> Report<'_, '_, H> {
     ) -> Stats {
         let (mut objects, mut live_bytes, mut spilled_bytes) = (0, 0, 0);
         let mut warm_bytes = self.memory.space.warm_page_bytes();
-        for (index, slot) in self.memory.granted_slots() {
+        let caches = &self.objects.caches;
+        let (cached_bytes, [cache_hits, cache_misses]) =
+            (caches.bytes(), caches.lookups(self.memory.table));
+        for (index, slot) in self.uncached_slots() {
             if slot.is_held() {
                 let in_memory = self.memory.live_bytes_in(index);
                 let bytes = if in_memory > 0 {
@@ -62,13 +69,17 @@ impl<H: Host> Report<'_, '_, H> {
             reserve_bytes: tenancy.reserve_bytes,
             backed_bytes,
             live_bytes,
-            slack_bytes: kept_bytes - live_bytes - warm_bytes,
+            slack_bytes: kept_bytes - live_bytes - warm_bytes - cached_bytes,
             warm_bytes,
+            cached_bytes,
             bookkeeping_bytes: table_bytes,
             returning_bytes: arena_bytes.saturating_sub(kept_bytes),
             spilled_bytes,
             pinned_bytes: self.objects.pins.bytes(self.memory),
             peak_bytes: admission.peak_bytes,
+            cached_peak_bytes: caches.peak_bytes,
+            cache_hits,
+            cache_misses,
             objects,
             names: self.objects.names.len() as u64,
             members: self.memory.table.members().count() as u64,
@@ -92,7 +103,7 @@ impl<H: Host> Report<'_, '_, H> {
         let reach = self.memory.ledger.reach();
         let end = from_slot.saturating_add(INVENTORY_SLOTS).min(reach);
         let (mut held, mut looks_left) = (Vec::new(), INVENTORY_SLOTS);
-        for index in from_slot..end {
+        for index in (from_slot..end).filter(|index| !self.objects.caches.keeps(*index)) {
             let bytes = self.objects.bytes_in(self.memory, index);
             let Some(slot) =
                 self.memory.granted_slot(index).filter(|slot| bytes > 0 && slot.is_held())
@@ -179,7 +190,7 @@ impl<H: Host> Report<'_, '_, H> {
     /// An object with several holders counts for each.
     pub(super) fn largest_holders(&self) -> Vec<Holder> {
         let mut totals = BTreeMap::<Option<MemberId>, (u64, u64)>::new();
-        for (index, slot) in self.memory.granted_slots() {
+        for (index, slot) in self.uncached_slots() {
             let bytes = self.memory.live_bytes_in(index);
             let in_transit = slot.has_ticket().then_some(None);
             for holder in slot.holders().map(Some).chain(in_transit).filter(|_| bytes > 0) {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::caches::Among;
 use super::host::{Host, Millis};
 use super::memory::Memory;
 use super::objects::{Objects, YIELD_IDLE_MS};
@@ -39,7 +40,7 @@ pub(super) fn yield_to_pressure(memory: &mut Memory<'_, impl Host>, objects: &mu
     }
 }
 
-/// The return of all that is free, until the kernel has done it.
+/// The return of all that is free, and of the caches that no process has open, until the kernel has done it.
 #[derive(Debug)]
 pub(super) struct Trim {
     /// It ends with this many punches since the store's start, and `repeats` more if they help.
@@ -50,6 +51,7 @@ pub(super) struct Trim {
 impl Trim {
     pub(super) fn start(memory: &mut Memory<'_, impl Host>, objects: &mut Objects) -> Self {
         objects.probe(memory);
+        objects.shed(memory, Among::Unused, u64::MAX);
         objects.collect_all(memory);
         memory.space.evict(u64::MAX);
         memory.space.forget_demand();

@@ -2,6 +2,7 @@
 //! gives way to those who wait.
 
 use super::budget::{Debt, Share};
+use super::caches::Among;
 use super::custody::MAX_HOLDS;
 use super::host::Host;
 use super::inspection::Inspection;
@@ -76,7 +77,7 @@ impl Tenancy {
         self.debt.bytes > 0
     }
 
-    /// Gives up the warm memory that others wait for, or that a lowered limit no longer allows.
+    /// Gives up the warm and cached memory that others wait for, or that a lowered limit forbids.
     pub(super) fn give_way(
         &mut self,
         memory: &mut Memory<'_, impl Host>,
@@ -93,6 +94,7 @@ impl Tenancy {
             objects.collect_all(memory);
         }
         memory.space.evict(owed_bytes);
+        objects.shed(memory, Among::All, bytes.saturating_sub(memory.space.returning_bytes()));
         if unfair_bytes > 0 {
             objects.spills.spill(memory, &objects.pins, unfair_bytes);
         }
@@ -104,7 +106,8 @@ impl Tenancy {
     pub(super) fn report_use(&self, memory: &Memory<'_, impl Host>, objects: &Objects) {
         let (Some(share), debt) = (&self.share, self.debt) else { return };
         let is_spilling = debt.unfair_bytes > 0 && objects.spills.is_writing();
-        let has_answered = debt.bytes == 0 || (memory.space.returning_bytes() == 0 && !is_spilling);
+        let is_coming = is_spilling || objects.caches.is_making_room(memory.now);
+        let has_answered = debt.bytes == 0 || (memory.space.returning_bytes() == 0 && !is_coming);
         share.report(
             memory.used_bytes() + memory.excess_bytes(),
             has_answered.then_some(debt.appeal),

@@ -1,6 +1,7 @@
 //! The keeper against a simulated kernel, clock and members.
 
 mod admission;
+mod caches;
 mod custody;
 mod ending;
 mod gvisor;

@@ -11,11 +11,11 @@ use super::spiller::{Finished, Spiller};
 use crate::error::Context;
 use crate::keeper::Config;
 use crate::keeper::core::{Host, Punch, Transfer};
-use crate::protocol::Welcome;
+use crate::protocol::{Payer, Welcome};
 use crate::sys::process::ProcessId;
 use crate::sys::{self, Abilities, Bell, HUGE_PAGE_BYTES, SharedWords, SpillFile, futex};
 use crate::table::{KEEPER_WORD, MAX_SLOTS, MemberId, Table, Word};
-use crate::units::GIB;
+use crate::units::{GIB, low_half};
 use crate::{Error, Full, Limit, Result};
 
 /// Address space is free, and a roomy arena does not fragment.
@@ -157,6 +157,18 @@ impl Host for Linux {
 
     fn headroom_bytes(&self) -> u64 {
         self.gauge.read().free_bytes
+    }
+
+    fn headroom_bytes_of(&self, payer: Payer, pid: u32) -> Option<u64> {
+        let read = |gauge: &Gauge| {
+            let (headroom, cgroup) = gauge.read_with_cgroup();
+            (Payer(low_half(cgroup)) == payer).then_some(headroom.free_bytes)
+        };
+        read(&self.gauge).or_else(|| read(&Gauge::of_process(pid)))
+    }
+
+    fn machine_headroom_bytes(&self) -> u64 {
+        self.gauge.machine().map_or(u64::MAX, |headroom| headroom.free_bytes)
     }
 
     fn pid(&self) -> u32 {

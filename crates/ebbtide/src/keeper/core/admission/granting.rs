@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::super::clearance::Clearances;
 use super::super::host::{Host, Millis};
 use super::super::ledger::Block;
 use super::super::memory::Memory;
@@ -30,8 +31,9 @@ pub(in super::super) struct Admission {
     pub cold_granted_bytes: u64,
     pub peak_bytes: u64,
     pub backings: Backings,
+    pub clearances: Clearances,
     first_payer: Option<Payer>,
-    has_several_payers: bool,
+    pub(super) has_several_payers: bool,
     next_stuck_punch: Millis,
 }
 
@@ -61,8 +63,7 @@ impl<H: Host> Grantor<'_, '_, H> {
         request: &Allocation,
     ) -> Result<Grant, Shortage> {
         self.refuse_if_hopeless(request)?;
-        let first_payer = *self.admission.first_payer.get_or_insert(request.payer);
-        self.admission.has_several_payers |= first_payer != request.payer;
+        self.note_payer(request.payer);
         let count = u64::from(request.count).min(MAX_BATCH_BYTES / request.block_bytes).max(1);
         self.memory.release_margins();
         if let Some(grant) = self.grant_warm(member, request, count) {
@@ -85,6 +86,11 @@ impl<H: Host> Grantor<'_, '_, H> {
         }
         self.grant_cold(member, request, 1)
             .inspect_err(|shortage| self.make_room(self.block_cost_bytes(request), shortage))
+    }
+
+    pub(super) fn note_payer(&mut self, payer: Payer) {
+        let first_payer = *self.admission.first_payer.get_or_insert(payer);
+        self.admission.has_several_payers |= first_payer != payer;
     }
 
     fn refuse_if_hopeless(&self, request: &Allocation) -> Result<(), Shortage> {
@@ -110,18 +116,22 @@ impl<H: Host> Grantor<'_, '_, H> {
         if self.objects.spills.is_enabled { self.memory.excess_bytes() } else { 0 }
     }
 
-    /// The nearer of the store's limit and the writer's headroom, and the room under it.
-    fn room(&self, request: &Allocation) -> (Limit, u64) {
-        let stuck_bytes = self.stuck_bytes();
-        let committed = self.memory.space.committed_bytes() + stuck_bytes;
+    /// What is left of the headroom that the writer read.
+    pub(super) fn headroom_bytes(&self, request: &Allocation) -> u64 {
+        let committed = self.memory.space.committed_bytes() + self.stuck_bytes();
         let headroom = request.room.free_bytes.saturating_add(request.room.arena_backed_bytes);
         // What has been punched since the reading may have been another cgroup's.
         let most =
             if self.admission.has_several_payers { request.room.free_bytes } else { u64::MAX };
-        let headroom = (Limit::Headroom, headroom.saturating_sub(committed).min(most));
+        headroom.saturating_sub(committed).min(most)
+    }
+
+    /// The nearer of the store's limit and the writer's headroom, and the room under it.
+    fn room(&self, request: &Allocation) -> (Limit, u64) {
+        let headroom = (Limit::Headroom, self.headroom_bytes(request));
         let Some((limit, bytes)) = self.tenancy.own_limit() else { return headroom };
-        let left =
-            bytes.saturating_sub(self.memory.used_bytes() + stuck_bytes + TABLE_GROWTH_BYTES);
+        let left = bytes
+            .saturating_sub(self.memory.used_bytes() + self.stuck_bytes() + TABLE_GROWTH_BYTES);
         if left <= headroom.1 { (limit, left) } else { headroom }
     }
 
@@ -137,7 +147,12 @@ impl<H: Host> Grantor<'_, '_, H> {
         ledger.has_vacancy().then_some(()).ok_or_else(full)
     }
 
-    fn grant_warm(&mut self, member: MemberId, request: &Allocation, count: u64) -> Option<Grant> {
+    pub(super) fn grant_warm(
+        &mut self,
+        member: MemberId,
+        request: &Allocation,
+        count: u64,
+    ) -> Option<Grant> {
         let (memory, bytes) = (&*self.memory, request.block_bytes * count);
         let start = memory.space.find_warm(bytes, self.alignment(request), request.payer)?;
         // Even warm blocks need slots, and the table counts towards the limit.
@@ -150,7 +165,7 @@ impl<H: Host> Grantor<'_, '_, H> {
         is_admitted.then(|| self.grant(member, request, start..start + bytes, start + bytes))
     }
 
-    fn grant_cold(
+    pub(super) fn grant_cold(
         &mut self,
         member: MemberId,
         request: &Allocation,

@@ -1,6 +1,7 @@
 //! Letting requests for memory in: within every limit, or after a wait, or not at all.
 
 mod backing;
+mod caching;
 mod granting;
 mod room;
 

@@ -24,17 +24,25 @@ pub(in super::super) enum Need {
     Blocks(MemberId, Allocation),
     Scope(MemberId),
     JobScope(Nonce, ProcessId),
+    Cache { key: Nonce, root: ProcessId, is_named: bool },
+}
+
+impl Need {
+    fn allocation(&mut self) -> Option<(MemberId, &mut Allocation)> {
+        if let Self::Blocks(member, request) = self { Some((*member, request)) } else { None }
+    }
 }
 
 #[derive(Debug)]
 pub(in super::super) struct RoomWait {
     need: Need,
     has_appealed: bool,
+    has_shed: bool,
 }
 
 impl From<Need> for RoomWait {
     fn from(need: Need) -> Self {
-        Self { need, has_appealed: false }
+        Self { need, has_appealed: false, has_shed: false }
     }
 }
 
@@ -44,7 +52,7 @@ impl Admission {
         &mut self,
         memory: &Memory<'_, impl Host>,
         mut request: Allocation,
-    ) -> Result<Need, Refusal> {
+    ) -> Result<(MemberId, Allocation), Refusal> {
         let is_sound = request.block_bytes > 0
             && request.block_bytes.is_multiple_of(BLOCK_ALIGNMENT)
             && (1..=MAX_BLOCKS_PER_GRANT).contains(&request.count);
@@ -58,7 +66,7 @@ impl Admission {
         if !memory.abilities.punches_holes {
             request.payer = Payer::default();
         }
-        Ok(Need::Blocks(member, request))
+        Ok((member, request))
     }
 }
 
@@ -72,9 +80,16 @@ impl<H: Host> Grantor<'_, '_, H> {
             Need::Blocks(_, request) => (request.block_bytes, self.block_cost_bytes(request)),
             _ => (0, self.scope_cost_bytes()),
         };
-        let outcome = self.meet(&wait.need);
+        let mut outcome = self.meet(&wait.need);
+        while let Err(shortage) = outcome
+            && !shortage.hopeless
+            && self.shed_for(wait.need.allocation(), cost_bytes, &shortage, wait.has_shed)
+        {
+            wait.has_shed = true;
+            outcome = self.meet(&wait.need);
+        }
         let Self { memory, objects, tenancy, .. } = self;
-        let (spills, pins) = (&mut objects.spills, &objects.pins);
+        let (spills, pins, caches) = (&mut objects.spills, &objects.pins, &objects.caches);
         let shortage = match outcome {
             Ok(reply) => {
                 tenancy.share.as_ref().inspect(|share| share.served(cost_bytes));
@@ -89,12 +104,16 @@ impl<H: Host> Grantor<'_, '_, H> {
             share.want(memory.now, cost_bytes, !std::mem::replace(&mut wait.has_appealed, true));
             awaits_borrowers = !was_answered;
         }
-        if shortage.limit.is_on_memory() && !awaits_borrowers {
+        // Nothing goes to disk for a cache's sake.
+        let awaits_caches = caches.is_making_room(memory.now)
+            || memory.is_punching() && (wait.has_shed || !caches.is_empty());
+        if shortage.limit.is_on_memory() && !awaits_borrowers && !awaits_caches {
             spills.spill_for(memory, pins, block_bytes, cost_bytes, shortage.room_bytes);
         }
         // Room that is already on its way is worth waiting for, even with no timeout.
         let is_coming = memory.is_punching()
             || awaits_borrowers
+            || awaits_caches
             || spills.is_making_room()
             || pins.is_recalling(memory.now);
         let gives_up = deadline + if is_coming { OVERTIME_MS } else { 0 } <= memory.now;
@@ -110,6 +129,11 @@ impl<H: Host> Grantor<'_, '_, H> {
             Need::Blocks(member, request) => self.allocate(*member, request).map(Reply::Granted),
             Need::Scope(member) => self.open_scope(*member).map(Some).map(Reply::Object),
             Need::JobScope(job, root) => self.job_scope(*job, *root),
+            Need::Cache { key, root, is_named } => self.job_scope(*key, *root).inspect(|reply| {
+                if let Reply::Object(Some(scope)) = reply {
+                    self.objects.caches.open(self.memory.table, *scope, *is_named);
+                }
+            }),
         }
     }
 

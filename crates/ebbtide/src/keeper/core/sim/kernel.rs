@@ -13,7 +13,7 @@ use super::faults::{Call, Faults};
 use super::{HEADER_BYTES, PAGE, SLOTS};
 use crate::keeper::core::runs::{inner, size};
 use crate::keeper::core::{Host, Punch, Transfer, Transferred};
-use crate::protocol::DiskFault;
+use crate::protocol::{DiskFault, Payer};
 use crate::sys::HUGE_PAGE_BYTES;
 use crate::sys::process::ProcessId;
 use crate::table::{GROUP_SLOTS, MemberId, ObjectId, Shared, Table, Word};
@@ -196,6 +196,15 @@ impl Host for Kernel<'_> {
         self.headroom_reads.set(self.headroom_reads.get() + 1);
         let free_bytes = self.capacity_bytes.saturating_sub(self.arena_bytes());
         if self.faults.fails(Call::Headroom) { 1024 * GIB } else { free_bytes }
+    }
+
+    fn headroom_bytes_of(&self, _: Payer, _: u32) -> Option<u64> {
+        let free_bytes = self.capacity_bytes.checked_sub(self.arena_bytes());
+        free_bytes.filter(|_| !self.faults.fails(Call::Headroom))
+    }
+
+    fn machine_headroom_bytes(&self) -> u64 {
+        self.headroom_bytes()
     }
 
     fn pid(&self) -> u32 {

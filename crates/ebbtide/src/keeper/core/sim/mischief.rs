@@ -4,11 +4,12 @@
 
 use serde::Deserialize;
 
-use super::{Sim, blank_table};
+use super::{PAGE, Sim, blank_table};
 use crate::keeper::Config;
 use crate::keeper::core::{Budget, ClientId};
-use crate::protocol::{BLOCK_ALIGNMENT, Quota, Reply, Request, encode};
-use crate::table::{Shared, Table, Word};
+use crate::protocol::{BLOCK_ALIGNMENT, ChunkOrder, Quota, Reply, Request, encode};
+use crate::sys::process::ProcessId;
+use crate::table::{Hold, Shared, Table, Word};
 use crate::units::MIB;
 use crate::{Retain, Size};
 
@@ -47,6 +48,11 @@ pub(crate) enum Mischief {
     Disconnect(ClientId),
     Wait(u16),
     FinishWork,
+    /// A chunk of this many pages, in a cache that is named if its key is even.
+    Cache {
+        key: u8,
+        pages: u8,
+    },
 }
 
 impl Setting {
@@ -59,6 +65,7 @@ impl Setting {
         let mut sim = Sim::on(words, limit_bytes.map(Size).into_iter().fold(config, Config::limit));
         sim.kernel().capacity_bytes = [64 * MIB, 4 * MIB, 0, u64::MAX][field(4)];
         sim.kernel().running.insert(1);
+        sim.keeper.admission.clearances.least_bytes = MIB;
         if field(6) & 1 != 0 {
             sim.keeper.enable_spilling(64 * MIB);
         }
@@ -117,6 +124,18 @@ pub(crate) fn endure(setting: Setting, mischief: impl IntoIterator<Item = Mischi
                 waiting.retain(|waiter| *waiter != client);
             }
             Mischief::Wait(duration_ms) => sim.advance(u64::from(duration_ms % 4_096)),
+            Mischief::Cache { key, pages } => {
+                let Some(cache) = sim.open_cache(key, ProcessId::NOBODY, key % 2 == 0) else {
+                    continue;
+                };
+                let order = ChunkOrder { cache, limit_bytes: None, is_index: pages % 4 == 0 };
+                let bytes = u64::from(pages.max(1)) * PAGE;
+                let grant = sim.ask_for_chunk(member, bytes, order);
+                if let Some(chunk) = grant.and_then(|grant| sim.accept_chunk(member, &grant, bytes))
+                {
+                    sim.slot(chunk.id).release(member, Hold::View);
+                }
+            }
             Mischief::FinishWork => sim.finish_work(),
         }
         sim.check_books();

@@ -3,6 +3,7 @@
 // The fuzzers use only a part.
 #![cfg_attr(not(test), allow(dead_code))]
 
+mod caching;
 mod faults;
 mod kernel;
 pub(crate) mod mischief;

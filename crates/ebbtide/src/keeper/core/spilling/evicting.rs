@@ -33,6 +33,7 @@ impl Spills {
             && (is_paged || bytes <= PAGED_FROM_BYTES)
             && slot.state().phase() == Phase::Sealed
             && !self.is_in_transfer(index)
+            && !block.is_chunk
             && !pins.contains(index);
         (is_ready && slot.is_held() && !slot.is_viewed()).then_some(bytes)
     }

@@ -6,7 +6,7 @@ use proptest::sample::select;
 use super::seeds;
 use super::sim::mischief::{Mischief, Position, Setting, endure};
 use super::sim::{ARENA_BYTES, PAGE, SLOTS};
-use crate::protocol::{Allocation, Payer, Pinner, Request, Room};
+use crate::protocol::{Allocation, ChunkOrder, Payer, Pinner, Request, Room};
 use crate::sys::process::ProcessId;
 use crate::table::{MAX_GENERATION, ObjectId, Table};
 
@@ -50,6 +50,12 @@ fn request() -> impl Strategy<Value = Request> {
     let root = |pid| ProcessId { pid, start_ticks: 0, realm: 0 };
     prop_oneof![
         4 => allocation().prop_map(Allocate),
+        1 => (0..3u8, 0..3u32, any::<bool>())
+            .prop_map(move |(n, pid, is_named)| OpenCache { key: [n; 16], root: root(pid), is_named }),
+        4 => (allocation(), id(), prop::option::of(number()), any::<bool>()).prop_map(
+            |(request, cache, limit_bytes, is_index)| AllocateChunk(request, ChunkOrder { cache, limit_bytes, is_index })
+        ),
+        1 => prop_oneof![id().prop_map(MeasureCache), id().prop_map(ClearCache)],
         1 => any::<u16>().prop_map(|member| OpenScope { member }),
         1 => (0..3u8, 0..3u32).prop_map(move |(n, pid)| JobScope { job: [n; 16], root: root(pid) }),
         1 => (id(), prop::collection::vec(id(), 0..4))
@@ -85,6 +91,7 @@ fn mischief() -> impl Strategy<Value = Mischief> {
     prop_oneof![
         8 => request().prop_map(Send),
         4 => (prop_oneof![1..2000u16, (1..128u16).prop_map(|n| n * 64)], any::<bool>()).prop_map(|(lines, is_kept)| Put { lines, is_kept }),
+        2 => (0..3u8, 1..200u8).prop_map(|(key, pages)| Cache { key, pages }),
         3 => (position(), number()).prop_map(|(position, value)| Write { position, value }),
         1 => (position(), 0..64u8).prop_map(|(position, bit)| Flip { position, bit }),
         2 => (state, 38..47u8).prop_map(|(position, bit)| Flip { position, bit }),

@@ -10,6 +10,7 @@
 //!
 //! Members act between the keeper's steps, never during one. `table::model` covers those races.
 
+mod caching;
 mod calls;
 mod invariants;
 mod model;
@@ -56,7 +57,16 @@ fn the_keepers_agree_with_the_model() {
     let failed = [Call::Presence, Call::PunchArena, Call::PunchTable, Call::Write, Call::Read];
     tally.report(
         &failed,
-        &["deaths", "pins", "restores", "peeks", "short of Pool", "short of Headroom"],
+        &[
+            "deaths",
+            "chunks",
+            "chunks given back",
+            "pins",
+            "restores",
+            "peeks",
+            "short of Pool",
+            "short of Headroom",
+        ],
     );
 }
 

@@ -150,13 +150,17 @@ impl Run<'_> {
         self.unviewed.extend(self.open.iter().filter(is_affected).map(|open| open.client));
     }
 
-    fn granted(&mut self, pending: Pending, purpose: Purpose) {
-        let Pending { member, bytes, ref grant, .. } = pending;
+    pub(super) fn note_grant(&mut self, member: MemberId, grant: &Grant, bytes: u64) {
         let payer = self.sim.payer(member);
         let all = grant.offset..grant.offset + bytes * grant.blocks.len() as u64;
         self.payers.extend(grant.cold.iter().map(|pages| (pages.clone(), payer)));
         assert!(self.payers.overlapping(&all).all(|(_, paying)| *paying == payer));
         grant.blocks.iter().for_each(|id| self.model.note_id(*id));
+    }
+
+    fn granted(&mut self, pending: Pending, purpose: Purpose) {
+        let Pending { member, bytes, ref grant, .. } = pending;
+        self.note_grant(member, grant, bytes);
         if purpose == Purpose::Later {
             return self.pending.push(pending);
         }

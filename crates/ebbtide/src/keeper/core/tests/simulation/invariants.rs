@@ -55,6 +55,7 @@ impl Run<'_> {
             );
             self.check_stays_backed(&pin.block);
         }
+        self.check_chunks();
         self.sim.check_books();
         assert!(
             keeper.tenancy.limit_bytes.is_none_or(|limit| self.charged_bytes() <= limit),
@@ -95,7 +96,7 @@ impl Run<'_> {
         }
     }
 
-    fn check_stays_backed(&self, range: &Range<u64>) {
+    pub(super) fn check_stays_backed(&self, range: &Range<u64>) {
         let mut holes = self.sim.keeper.memory.host.punches.iter().flat_map(|punch| &punch.arena);
         assert!(holes.all(|hole| overlap(hole, range).is_empty()), "{range:?} is being punched");
         assert!(self.sim.is_backed(range), "{range:?} is cold");
@@ -135,7 +136,9 @@ impl Run<'_> {
     /// P4: one look at the table frees all that has ended.
     pub(super) fn check_stats(&mut self) {
         let (stats, model) = (self.true_stats(), &self.model);
-        let lens: Vec<u64> = self.kept().iter().map(|id| model.objects[id].len).collect();
+        let caches = &self.sim.keeper.objects.caches;
+        let uncached = self.kept().into_iter().filter(|id| !caches.keeps(id.slot()));
+        let lens: Vec<u64> = uncached.map(|id| model.objects[&id].len).collect();
         assert_eq!(stats.live_bytes + stats.spilled_bytes, lens.iter().sum::<u64>());
         assert_eq!(stats.objects, lens.iter().filter(|len| **len > 0).count() as u64);
         assert_eq!(stats.names, model.names.len() as u64);
@@ -151,7 +154,8 @@ impl Run<'_> {
         while self.sim.finish_punch() || self.sim.finish_transfer(0) {}
         self.check();
         let stats = self.true_stats();
-        let parts = stats.live_bytes + stats.slack_bytes + stats.warm_bytes;
+        let parts = stats.live_bytes + stats.slack_bytes + stats.warm_bytes + stats.cached_bytes;
+        assert_eq!(stats.cached_bytes, self.cached().map(|chunk| size(&chunk.range)).sum::<u64>());
         let stuck_bytes = total_bytes(&self.sim.keeper.memory.host.stuck);
         assert_eq!(stats.returning_bytes, stuck_bytes, "{stats:?}");
         assert_eq!(stats.backed_bytes, parts + stats.bookkeeping_bytes + stuck_bytes, "{stats:?}");
@@ -182,9 +186,10 @@ impl Run<'_> {
         let (kernel, mut extra) =
             (&self.sim.keeper.memory.host, self.sim.keeper.memory.host.backed.clone());
         self.needed_pages().into_iter().for_each(|pages| extra.remove(pages));
+        self.cached().for_each(|chunk| extra.remove(chunk.range));
         // The keeper does not go after a little that a punch has silently left.
         let is_tolerated = kernel.faults.failures(Call::Split) > 0 && total_bytes(&extra) <= MIB;
-        let is_empty = self.model.alive().is_empty();
+        let is_empty = self.model.alive().is_empty() && self.cached().next().is_none();
         if !extra.is_empty() && (extra != kernel.stuck || !is_tolerated) {
             Some(format!("the arena's {extra:?}"))
         } else if is_empty && kernel.table_bytes() > HEADER_BYTES {

@@ -15,6 +15,10 @@ pub(super) enum Stage {
     Draft,
     Sealed,
     Scope,
+    /// A cache's scope.
+    Cache,
+    /// Sealed, and alive for a cache also without a hold.
+    Chunk,
 }
 
 #[derive(Debug)]
@@ -83,7 +87,8 @@ impl Model {
     /// Records a claim, which gives its member a view and the right to write the whole block.
     pub(super) fn add(&mut self, producer: MemberId, block: &Block, stage: Stage) {
         self.note_id(block.id);
-        let hold = if stage == Stage::Scope { Hold::Ref } else { Hold::View };
+        let hold =
+            if matches!(stage, Stage::Scope | Stage::Cache) { Hold::Ref } else { Hold::View };
         let (holds, children) = (vec![(producer, hold)], Vec::new());
         let object = Object {
             block: block.range.clone(),

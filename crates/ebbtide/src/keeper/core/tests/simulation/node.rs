@@ -59,6 +59,7 @@ impl<'t> Node<'t> {
             (sim.huge_pages, sim.cgroups) = (store.huge_pages, store.cgroups);
             sim.kernel().capacity_bytes = store.capacity_bytes;
             sim.kernel().faults = faults.clone();
+            sim.keeper.admission.clearances.least_bytes = 128 * KIB;
             bells.push(bell.clone());
             if let Some(node_bytes) = &mut limit_bytes {
                 let limit_bytes = store.limit_bytes.unwrap_or(16 * MIB);
@@ -172,7 +173,7 @@ impl<'t> Node<'t> {
         self.without_faults(|node| node.runs.iter_mut().for_each(Run::check_balance));
     }
 
-    /// P1 and P6: a store at rest grants what fits, whatever it or the others have kept warm.
+    /// P1 and P6: a store at rest grants what fits, whatever it or the others have kept warm or cached.
     fn check_room(&mut self, store: usize) {
         self.without_faults(|node| {
             let run = &node.runs[store];

@@ -83,6 +83,13 @@ pub(super) enum Step {
         ttl_ms: Option<u64>,
     },
     Delete,
+    AddChunk {
+        bytes: u64,
+    },
+    ViewChunk,
+    /// A member punches a chunk itself.
+    GiveBackChunk,
+    ClearCaches,
     Pin,
     Unpin,
     Restore,
@@ -128,6 +135,8 @@ fn work() -> impl Strategy<Value = Step> {
         6 => select(vec![Pin, Pin, Unpin, JoinJob, EndJob, HangUp]),
         1 => prop::option::of(0..3_000u64).prop_map(|ttl_ms| Name { ttl_ms }),
         1 => Just(Trim),
+        6 => (1..150u64).prop_map(|pages| AddChunk { bytes: pages * PAGE }),
+        2 => select(vec![ViewChunk, ViewChunk, GiveBackChunk, GiveBackChunk, ClearCaches]),
     ]
 }
 

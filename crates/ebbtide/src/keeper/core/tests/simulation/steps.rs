@@ -104,6 +104,10 @@ impl<'t> Run<'t> {
                 let existed = self.model.names.remove(&name).is_some();
                 assert_eq!(self.sim.call(Request::Delete { name }), Reply::Done(existed));
             }
+            Step::AddChunk { bytes } => self.add_chunk(member, bytes, a, b)?,
+            Step::ViewChunk => assert!(self.take(member, pick(a, self.cached())?.id, Hold::View)),
+            Step::GiveBackChunk => self.give_back(member, &pick(a, self.cached())?),
+            Step::ClearCaches => self.clear_caches(),
             Step::JoinJob => self.join_job(member),
             Step::EndJob => self.end_job(),
             Step::Pin => self.pin(member, self.held(a, Stage::Sealed)?, b.index(2) == 0),
@@ -141,7 +145,7 @@ impl<'t> Run<'t> {
         self.find(index, |object| object.stage == Stage::Sealed)
     }
 
-    fn held(&self, index: Index, stage: Stage) -> Option<ObjectId> {
+    pub(super) fn held(&self, index: Index, stage: Stage) -> Option<ObjectId> {
         self.find(index, |object| object.stage == stage && !object.holds.is_empty())
     }
 
@@ -170,7 +174,7 @@ impl<'t> Run<'t> {
         slot.seal(object.producer);
     }
 
-    fn take(&mut self, member: MemberId, id: ObjectId, hold: Hold) -> bool {
+    pub(super) fn take(&mut self, member: MemberId, id: ObjectId, hold: Hold) -> bool {
         if self.model.object(id).holds.contains(&(member, hold)) {
             return true;
         }
@@ -229,10 +233,14 @@ impl<'t> Run<'t> {
         self.recycle(self.notes.iter().rposition(fits)?)
     }
 
+    pub(super) fn job_root(&mut self) -> ProcessId {
+        self.sim.kernel().running.insert(self.job);
+        ProcessId { pid: self.job, start_ticks: 0, realm: 0 }
+    }
+
     /// The keeper holds a job's scope for its first process.
     fn join_job(&mut self, member: MemberId) {
-        let root = ProcessId { pid: self.job, start_ticks: 0, realm: 0 };
-        self.sim.kernel().running.insert(root.pid);
+        let root = self.job_root();
         let request = Request::JobScope { job: u128::from(self.job).to_le_bytes(), root };
         let id = match self.sim.call_or_hang_up(request) {
             Some(Reply::Object(Some(id))) => id,
@@ -318,7 +326,7 @@ impl<'t> Run<'t> {
     }
 
     /// A child may have inherited its connections, so they stay open.
-    fn kill(&mut self, member: MemberId) {
+    pub(super) fn kill(&mut self, member: MemberId) {
         self.tally.add("deaths", 1);
         self.sim.kill(member);
         self.open.iter_mut().filter(|open| open.member == member).for_each(|o| o.member = NOBODY);
@@ -329,7 +337,7 @@ impl<'t> Run<'t> {
         made.for_each(|object| object.producer = NOBODY);
     }
 
-    /// Ends every process, and deletes every name.
+    /// Ends every process, deletes every name and clears every cache.
     pub(super) fn abandon(&mut self) {
         self.sim
             .keeper
@@ -340,6 +348,7 @@ impl<'t> Run<'t> {
             .into_iter()
             .for_each(|member| self.kill(member));
         self.end_job();
+        self.clear_caches();
         for name in std::mem::take(&mut self.model.names).into_keys() {
             assert_eq!(self.sim.call(Request::Delete { name }), Reply::Done(true));
         }

@@ -1,0 +1,227 @@
+"""A cache takes what is free, gives way, and keeps the store's promises."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sources import Samples, epoch
+
+import ebbtide
+from cgroups import memory_cgroup
+from nodes import fill
+from planting import dashboard_of, fetch
+from support import (
+    EBBTIDE,
+    KIB,
+    MIB,
+    PATIENCE,
+    eventually,
+    keeper_of,
+    kernel_bytes,
+    kill_keeper,
+    python,
+    run,
+    serving,
+    started,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:the cache of .* is full")
+PARTS = ["live", "slack", "warm", "cached", "bookkeeping", "returning"]
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_full_cache_hits_as_often_as_the_share_that_fits_and_says_so_once(store, as_function):
+    source = Samples(400, 80 * KIB)
+    options = {"limit": 200 * 80 * KIB, "store": store}
+    cache = ebbtide.cached(source.__getitem__ if as_function else source, **options)
+    read = cache if as_function else cache.__getitem__
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        for seed in range(4):
+            assert all(read(n)[0] == n for n in np.random.default_rng(seed).permutation(400))
+    hits, _, entries, nbytes = cache.cache_info()
+    assert 190 <= entries <= 200 and hits == 3 * entries and nbytes <= options["limit"]
+    (warning,) = warned
+    assert f"% fitted: {entries} of {'about 40' if as_function else '400'}" in str(warning.message)
+
+
+def test_an_object_finds_the_room_that_it_would_without_a_cache():
+    with ebbtide.connect(limit="64MiB") as store:
+        samples = ebbtide.cached(Samples(400, 256 * KIB), store=store)
+        epoch(samples)
+        assert samples.cache_info().bytes > 48 * MIB
+        kept = [samples[index] for index in range(400)]
+        ref = store.create(63 * MIB, "uint8", timeout=0).seal()
+        assert store.stats()["refusals"] == 0 and epoch(samples) < 4
+        assert all((sample == index).all() for index, sample in enumerate(kept))
+        del ref
+        assert eventually(lambda: epoch(samples) > 180, PATIENCE)
+
+
+def test_the_books_balance_and_the_memory_ends_with_the_cache(store):
+    def balances():
+        stats = store.stats()
+        return kernel_bytes(keeper) == sum(stats[f"{part}_bytes"] for part in PARTS)
+
+    keeper, samples = keeper_of(store), ebbtide.cached(Samples(500, 100 * KIB), store=store)
+    epoch(samples)
+    store.trim()
+    assert eventually(balances, PATIENCE) and epoch(samples) == 500
+    assert store.stats()["cached_bytes"] > kernel_bytes(keeper) - MIB
+    del samples
+    assert eventually(lambda: kernel_bytes(keeper) < MIB, 5)
+
+
+def grow_a_heap_beside_a_full_cache(cgroup, socket=None):
+    cgroup.enter()
+    store = ebbtide.connect(socket) if socket else ebbtide.connect(retain=0)
+    samples = ebbtide.cached(Samples(2048, 512 * KIB), store=store)
+    epoch(samples)
+    yield samples.cache_info().bytes, epoch(samples, 1) / len(samples), keeper_of(store)
+    heap = []
+    while True:
+        heap.append(np.ones(16 * MIB, np.uint8))
+        yield
+        assert (samples[len(heap)] == len(heap)).all()
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_in_a_cgroup_of_half_the_data_it_shrinks_as_the_heap_grows(
+    cgroup, fork, tmp_path, is_served
+):
+    with serving(socket := tmp_path / "store.sock"):
+        job = fork(grow_a_heap_beside_a_full_cache, cgroup, socket if is_served else None)
+        cached_bytes, hit_rate, _ = job.step()
+        assert 256 * MIB < cached_bytes < 400 * MIB and hit_rate > 0.25
+        for _ in range(24):
+            job.step()
+            # The job is idle meanwhile, so this is the keeper's doing.
+            assert eventually(lambda: cgroup.usage_bytes() < 450 * MIB, PATIENCE)
+        assert cgroup.oom_kills() == 0 and cgroup.shmem_bytes() < 48 * MIB
+
+
+def test_with_its_keeper_stopped_a_process_gives_the_memory_back_itself(cgroup, fork):
+    job = fork(grow_a_heap_beside_a_full_cache, cgroup)
+    with stopped(job.step()[2]):
+        for _ in range(22):
+            job.step()
+            # A process looks at its headroom ten times a second.
+            time.sleep(0.1)
+        assert cgroup.oom_kills() == 0 and cgroup.shmem_bytes() < 128 * MIB
+
+
+def test_a_stopped_keeper_leaves_hits_and_only_stops_growth(store):
+    source = Samples(100)
+    samples = ebbtide.cached(source, store=store)
+    epoch(samples)
+    before, source.count = samples.cache_info(), 200
+    with stopped(keeper_of(store)):
+        assert samples.cache_info() == before
+        assert epoch(samples) == 100
+        samples.cache_clear()
+        assert epoch(samples) == 0
+    assert eventually(lambda: epoch(samples) == 200, PATIENCE)
+
+
+def test_after_the_keepers_death_the_old_memory_goes_back_and_workers_fill_a_new_cache():
+    with memory_cgroup(None) as cgroup:
+        result = python(Path(__file__).parent / "programs/outlive_the_keeper.py", cgroup.directory)
+    assert json.loads(result.stdout) == {"hits": [0, 200, 0, 200], "copies": 1}
+
+
+def test_a_given_store_that_dies_leaves_the_source(store):
+    samples = ebbtide.cached(Samples(10), store=store)
+    epoch(samples)
+    kill_keeper(store)
+    with warnings.catch_warnings(action="ignore"):
+        assert epoch(samples) == 0
+
+
+def test_workers_that_are_killed_at_any_point_leave_no_half_entry(store, fork):
+    def fill_for_ever(seed):
+        while True:
+            epoch(samples, seed)
+            samples.cache_clear()
+
+    samples = ebbtide.cached(Samples(24, 600 * KIB), store=store, verify=False)
+    for seed in range(40):
+        workers = [fork(fill_for_ever, seed + offset).begin() for offset in (0, 0, 1)]
+        time.sleep(0.005 + seed / 2000)
+        assert not any(worker.has_answered() for worker in workers)
+        for worker in workers:
+            worker.kill()
+        epoch(samples)
+    assert eventually(lambda: epoch(samples) == 24, PATIENCE)
+    assert store.stats()["live_bytes"] == 0
+
+
+def test_processes_in_step_make_one_copy(store, fork):
+    samples = ebbtide.cached(Samples(300, 300 * KIB), store=store)
+    for rank in [fork(epoch, samples).begin() for _ in range(4)]:
+        rank.result()
+    assert samples.cache_info().entries == 300
+    store.trim()
+    assert kernel_bytes(keeper_of(store)) < 1.15 * 300 * 300 * KIB
+
+
+def test_the_next_job_on_a_served_store_finds_a_named_cache(served):
+    job = """
+        import ebbtide
+        square = ebbtide.cached(lambda n: n * n, name="squares")
+        print(sum(map(square, range(10))), *square.cache_info()[:3])
+    """
+    outputs = [python(job, env={"EBBTIDE_SOCKET": str(served)}).stdout for _ in range(2)]
+    assert outputs == ["285 0 10 10\n", "285 10 10 10\n"]
+    with ebbtide.connect(served) as store:
+        assert store.stats()["cached_bytes"] > 0
+        assert eventually(lambda: store.trim() or not store.stats()["cached_bytes"], PATIENCE)
+
+
+def test_its_bytes_and_hit_rate_show_in_stats_top_and_the_metrics(tmp_path):
+    socket = tmp_path / "store.sock"
+    with started([EBBTIDE, "serve", "--socket", socket, "--http", "0"]) as server:
+        url = dashboard_of(server)
+        assert "serving at" in server.stderr.readline()
+        samples = ebbtide.cached(Samples(3, MIB), store=ebbtide.connect(socket))
+        assert sum(epoch(samples) for _ in range(4)) == 9
+        stats = run([EBBTIDE, "stats", "--socket", socket]).stdout
+        assert re.search(r"cached +3(\.\d)? MiB", stats) and re.search("hit rate +75%", stats)
+        top = run([EBBTIDE, "top"], env={"EBBTIDE_SOCKET": str(socket)}).stdout
+        assert re.search(r"default +3(\.\d)? MiB +9 +3 +75%", top)
+        figures = {"cached_bytes": samples.cache_info().bytes, "cache_hits_total": 9}
+        for name, figure in (figures | {"cache_misses_total": 3}).items():
+            sample = re.compile(rf"ebbtide_store_{name}{{.*}} {figure}\n")
+            assert eventually(lambda s=sample: s.search(fetch(url + "metrics")), PATIENCE)
+
+
+def test_tenants_have_their_own_caches_and_give_way_to_each_other(node, fork):
+    def cache_all(tenant):
+        make = ebbtide.cached
+        samples = make(Samples(400, 256 * KIB), name="same", store=node.join(tenant))
+        yield epoch(samples)
+
+    node.write("64MiB", a={}, b={})
+    with node.running():
+        hoarder = fork(cache_all, "a")
+        hoarder.step()
+        hoarder.stop()
+        assert node.stats("a")["cached_bytes"] > 48 * MIB
+        assert fork(cache_all, "b").step() == 0
+        assert fork(lambda: len(fill(node.join("b"), MIB, at_least=60)[0])).step() >= 60
+        assert node.stats("a")["cached_bytes"] < 4 * MIB
