@@ -32,6 +32,9 @@ def test_torchs_loaders():
         assert limit in (loader["limit"], None) and words in loader["advice"], loader
         assert loader["growth_cause"] is None
 
+    assert "ebbtide.cached" in job.loader("Disk")["advice"]
+    assert "ebbtide.cached" not in job.loader("Fine")["advice"]
+
     cold, padded, uneven = map(job.loader, ["Cold", "Padded", "Uneven"])
     assert (cold["passes"], cold["batches"], padded["batches"]) == (4, 16, 40)
     assert cold["worker_seconds"]["starting"] >= 4 * 0.3

@@ -210,6 +210,12 @@ def test_its_bytes_and_hit_rate_show_in_stats_top_and_the_metrics(tmp_path):
             assert eventually(lambda s=sample: s.search(fetch(url + "metrics")), PATIENCE)
 
 
+def test_the_summary_has_the_caches_figures():
+    job = "import ebbtide; f = ebbtide.cached(bytes); [f(1 << 20) for _ in range(4)]"
+    said = python(job, prefix=[EBBTIDE, "run", "--summary", "--"]).stderr
+    assert re.search(r"cached up to 1(\.\d)? MiB; hit rate 75%: 3 hits, 1 misses", said)
+
+
 def test_tenants_have_their_own_caches_and_give_way_to_each_other(node, fork):
     def cache_all(tenant):
         make = ebbtide.cached

@@ -198,13 +198,17 @@ impl<'a> Observer<'a> {
         let left_out = Some(self.ledger.loaders_left_out).filter(|count| *count > 0);
         let left_out = left_out.map(|count| format!("{count} more loaders were not measured"));
         let ray = self.stock_ray.as_ref().and_then(StockRay::advice);
+        let (stats, mut loaders) = (has_ended.then(|| store.stats()).flatten(), self.diagnoses());
+        if stats.as_ref().is_none_or(|stats| stats.cache_hits == 0 && stats.cache_misses == 0) {
+            loaders.iter_mut().for_each(Diagnosis::suggest_caching);
+        }
         Some(Report {
             has_ended,
             carried: self.ledger.routes.carried(),
             other_routes,
-            stats: has_ended.then(|| store.stats()).flatten(),
+            stats,
             notices: self.notices.iter().cloned().chain(left_out).chain(ray).collect(),
-            loaders: self.diagnoses(),
+            loaders,
             kills: &self.kills,
         })
     }

@@ -37,7 +37,8 @@ pub(super) fn reason(route: &Route) -> &str {
 impl Report<'_> {
     /// The share of what was carried that needed no new pages.
     pub(super) fn warm_share(&self) -> Option<f64> {
-        let cold_bytes = self.stats.as_ref().filter(|_| self.carried.bytes > 0)?.cold_granted_bytes;
+        let stats = self.stats.as_ref().filter(|_| self.carried.bytes > 0)?;
+        let cold_bytes = stats.cold_granted_bytes.saturating_sub(stats.cached_peak_bytes);
         Some((1.0 - cold_bytes as f64 / self.carried.bytes as f64).max(0.0))
     }
 

@@ -1,13 +1,13 @@
 //! The lines that end `run --summary`. They may hold any text.
 
-use ebbtide::Size;
+use ebbtide::{Size, Stats};
 use ebbtide_meter::SlowSample;
 use ebbtide_meter::route::Route;
 
 use super::diagnosis::{Diagnosis, Profile, ratio};
 use super::ledger::Count;
 use super::report::{Report, reason};
-use crate::wording::{counted, percent, seconds, tenths};
+use crate::wording::{counted, hit_rate, percent, seconds, tenths};
 
 const LOADERS_SHOWN: usize = 8;
 const SAMPLES_SHOWN: usize = 3;
@@ -22,6 +22,7 @@ pub(super) fn lines(report: &Report<'_>) -> Vec<String> {
         let warm = report.warm_share().map(warm).unwrap_or_default();
         lines.push(format!("peak memory {}{warm}", Size(peak_bytes)));
     }
+    lines.extend(report.stats.as_ref().and_then(cache_line));
     lines.extend(report.other_routes.iter().map(|(route, count)| {
         let way =
             if matches!(route, Route::Bypass(_)) { "missed the store" } else { "took the pipe" };
@@ -34,6 +35,12 @@ pub(super) fn lines(report: &Report<'_>) -> Vec<String> {
         lines.push(format!("and {more} more loaders, which --report lists"));
     }
     lines
+}
+
+fn cache_line(stats: &Stats) -> Option<String> {
+    let (rate, peak) = (hit_rate(stats)?, Size(stats.cached_peak_bytes));
+    let (hits, misses) = (stats.cache_hits, stats.cache_misses);
+    Some(format!("cached up to {peak}; hit rate {rate}: {hits} hits, {misses} misses"))
 }
 
 fn count_text(Count { batches, bytes }: Count) -> String {

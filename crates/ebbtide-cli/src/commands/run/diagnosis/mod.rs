@@ -19,6 +19,17 @@ pub(super) struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// For a job that has no cache, and waits for samples to be loaded.
+    pub(super) fn suggest_caching(&mut self) {
+        use Limit::*;
+        let times = self.profile.workers;
+        let waits = matches!(self.limit, Cores | TooFewWorkers | Storage | SlowRank);
+        if waits && times.loading > times.busy() / 2.0 {
+            self.advice +=
+                " If each epoch decodes the same samples, ebbtide.cached does that once.";
+        }
+    }
+
     /// Speed and memory together, in one line.
     pub(super) fn all_advice(&self) -> String {
         let memory = self.memory.iter().map(|finding| finding.advice.as_str());
