@@ -1,6 +1,7 @@
 """Unmodified Ray programs that check their results, and print a rate and what /dev/shm holds."""
 
 import json
+import multiprocessing
 import random
 import shutil
 import statistics
@@ -76,38 +77,53 @@ def data():
     return after_a_rest(job(64, 2048), 0)
 
 
-def clients():
+def client(pipe):
+    """A driver of its own, which starts far sooner than an actor does."""
+    ray.init(pipe.recv(), log_to_driver=False, logging_level="ERROR")
+    array = np.ones(4 * MIB, np.uint8)
+    while True:
+        (count, start_at), refs, seconds = pipe.recv(), [], []
+        for due in sorted(start_at + random.uniform(0, 2) for _ in range(count)):
+            time.sleep(max(0, due - time.time()))
+            started = time.perf_counter()
+            refs.append(ray.put(array))
+            seconds.append(time.perf_counter() - started)
+        del refs
+        pipe.send(seconds)
+
+
+def fork_client():
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("fork").Process(target=client, args=[theirs], daemon=True).start()
+    return ours
+
+
+def clients(pipes, address):
     """Each wave starts while the pages of the one before are going back."""
-
-    @ray.remote(num_cpus=0)
-    class Client:
-        def wave(self, count, start_at):
-            array, refs, seconds = np.ones(4 * MIB, np.uint8), [], []
-            for due in sorted(start_at + random.uniform(0, 2) for _ in range(count)):
-                time.sleep(max(0, due - time.time()))
-                started = time.perf_counter()
-                refs.append(ray.put(array))
-                seconds.append(time.perf_counter() - started)
-            return seconds
-
-    crowd, seconds = [Client.remote() for _ in range(64)], []
-    ray.get([client.wave.remote(1, 0) for client in crowd])
+    for pipe in pipes:
+        pipe.send(address)
+        pipe.send((1, 0))
+        pipe.recv()
+    seconds = []
     for count, rest_seconds in [(3, 0), (1, 2), (3, 3), (2, 0), (3, 5)]:
         start_at = time.time() + rest_seconds
-        for own in ray.get([client.wave.remote(count, start_at) for client in crowd]):
-            seconds += own
+        for pipe in pipes:
+            pipe.send((count, start_at))
+        for pipe in pipes:
+            seconds += pipe.recv()
     return {"median": statistics.median(seconds), "p99": statistics.quantiles(seconds, n=100)[-1]}
 
 
 if __name__ == "__main__":
     shape = {f.__name__: f for f in (recurring, mixed, spilling, data, clients)}[sys.argv[1]]
-    store_bytes = (512 if shape is spilling else 2048) * MIB
-    ray.init(
+    # A process that has joined Ray cannot fork.
+    pipes = [fork_client() for _ in range(64 if shape is clients else 0)]
+    node = ray.init(
         "local",
         num_cpus=2,
-        object_store_memory=store_bytes,
+        object_store_memory=(512 if shape is spilling else 2048) * MIB,
         include_dashboard=False,
         log_to_driver=False,
     )
     burst(8 * [MIB])
-    print(json.dumps(shape()))
+    print(json.dumps(clients(pipes, node.address_info["address"]) if pipes else shape()))
