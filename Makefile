@@ -92,11 +92,13 @@ RAY_BOX = RAY_TMPDIR=$$(mktemp -d) scripts/boxed
 ray-soak: install .venv/dev
 	$(RAY_BOX) $(BIN)/ebbtide run --ray --retain 0 -- $(RAY_SOAK)
 
-# The same must fail if no margin is left around the objects.
+# The same must fail if no margin is left around the objects, and not for want of a Ray.
 ray-soak-guards: .venv/dev
 	cargo rustc --locked -p ebbtide-preload --profile preload --crate-type cdylib \
 		--features without-ray-margin -- --cfg preloaded -C link-arg=-nostartfiles -l c
-	! $(RAY_BOX) env EBBTIDE_RAY=0 LD_PRELOAD=$(abspath target/preload/libebbtide_preload.so) $(RAY_SOAK)
+	! $(RAY_BOX) env EBBTIDE_RAY=0 LD_PRELOAD=$(abspath target/preload/libebbtide_preload.so) $(RAY_SOAK) \
+		> target/ray-soak-guards.log
+	grep -qx started target/ray-soak-guards.log
 
 # Rewrites the list that tests/compat/test_surface.py holds the public names to.
 .PHONY: surface

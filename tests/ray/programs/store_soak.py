@@ -89,6 +89,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     start(STORE_MIB)
+    print("started", flush=True)
     report = soak(options.rounds, random.Random(options.seed))
     # Too large for the store, so it falls back to disk.
     words = (STORE_MIB + 8) * MIB // 8
