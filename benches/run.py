@@ -34,6 +34,7 @@ BENCHMARKS = {
     "cached_ranks": "caching",
     "cached_large": "caching",
     "cached_volumes": "caching",
+    "training": "whole_run",
     "shm": "dev_shm",
     "k8s": "patching",
     "ray_objects": "on_ray",
