@@ -22,6 +22,8 @@ Figures = dict[str, float]
 
 def once(command: list[str]) -> tuple[set[str], Figures]:
     """The checksums and the figures that it prints, and the peak of the machine's shared memory."""
+    # The store of the run before outlasts its job by a moment.
+    time.sleep(2)
     baseline = peak = meminfo_bytes("Shmem")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         while process.poll() is None:
