@@ -38,11 +38,6 @@ CASES = {
         "starting",
         "persistent=1",
     ),
-    "Too many threads": (
-        "workers=2,threads=4,products=1,batches=12",
-        "too_many_threads",
-        "threads=1",
-    ),
     "Slow storage": ("workers=2,sample_sleep=0.02,batches=32", "storage", "workers={}"),
     "Uneven samples": (
         "workers=4,batches=60,sample_sleep=0.005,slow_index=45,step_sleep=0.01",
@@ -52,6 +47,8 @@ CASES = {
     "Cores used up": ("workers=2,sample_work=0.01,batches=48", "cores", "sample_work=0.005"),
     "Not the limit (workers doubled)": ("sample_work=0.002,step_sleep=0.05", "none", "workers=2"),
 }
+# A job of its own, since OpenMP hangs in the fork of a process that has used it.
+THREADS = ("workers=2,threads=4,products=1,batches=8", "too_many_threads", "threads=1")
 SLOW_RANK = ("slow_rank=1,sample_sleep=0.02,step_sleep=0.02", "slow_rank", "workers={}")
 
 
@@ -72,9 +69,9 @@ def _follow(cases: dict[str, tuple[str, str, str]], launcher: list[str]) -> None
     diagnosed = _loaders(launcher, [plan for plan, _, _ in cases.values()])
     for (plan, limit, change), loader in zip(cases.values(), diagnosed, strict=True):
         if loader["limit"] != limit:
-            sys.exit(f"{plan} was not diagnosed as {limit}: {loader['advice']}")
+            print(f"| {plan} | {loader['advice']} | | | {limit} **missed** |")
         counts = re.findall(r"num_workers=(\d+)", loader["advice"])
-        pairs += [plan, f"{plan},{change.format(*counts)}"]
+        pairs += [plan, f"{plan},{change.format(*counts, loader['workers'])}"]
     seconds = [loader["loop_seconds"] for loader in _loaders(launcher, pairs * ROUNDS)]
     medians = [statistics.median(seconds[at :: len(pairs)]) for at in range(len(pairs))]
     for at, (name, (_, limit, _)) in enumerate(cases.items()):
@@ -88,6 +85,7 @@ def advice() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     heading("Following the advice, on 2 cores", "Times as fast")
     _follow(CASES, [])
+    _follow({"Too many threads": THREADS}, [])
     _follow({"One slow rank": SLOW_RANK}, TORCHRUN)
 
 

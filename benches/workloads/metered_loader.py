@@ -1,54 +1,48 @@
-"""Under `ebbtide run`, times short passes of loaders with their meters and without, in turns."""
+"""Under `ebbtide run`, times a loader with its meters and one without, in short turns."""
 
+import itertools
 import json
 import statistics
 import sys
 import time
+from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader
 
 from ebbtide._measure import workers
 
-SECONDS_EACH = 8
+SECONDS_EACH = 3
 IMAGE = torch.zeros(3, 224, 224, dtype=torch.uint8)
 
 
 class Images:
-    def __len__(self):
-        return 32 * 8
-
     def __getitem__(self, index):
         return IMAGE.flip(2), index
 
 
 class Tokens:
-    def __len__(self):
-        return 32 * 100
-
     def __getitem__(self, index):
         return torch.arange(index, index + 512)
 
 
-def seconds_per_batch(loader):
+def seconds_per_batch(batches, count):
     began = time.perf_counter()
-    for _ in loader:
+    for _ in itertools.islice(batches, count):
         pass
-    return (time.perf_counter() - began) / len(loader)
+    return (time.perf_counter() - began) / count
 
 
 def cost(dataset, worker_count):
-    options = {"num_workers": worker_count, "persistent_workers": worker_count > 0}
-    metered, bare = (DataLoader(dataset, 32, **options) for _ in range(2))
-    is_inside, enter = workers.is_inside, workers.enter
+    """The time of a batch without meters, and what they add."""
+    loader = DataLoader(dataset, 32, sampler=range(1 << 40), num_workers=worker_count)
+    metered = iter(loader)
+    with mock.patch.multiple(workers, is_inside=lambda: True, enter=lambda _: None):
+        bare = iter(loader)
     pairs, until = [], time.monotonic() + SECONDS_EACH
     while time.monotonic() < until:
-        times = {}
-        for loader in (metered, bare)[:: 1 if len(pairs) % 2 else -1]:
-            if loader is bare:
-                workers.is_inside, workers.enter = lambda: True, lambda _: None
-            times[loader] = seconds_per_batch(loader)
-            workers.is_inside, workers.enter = is_inside, enter
+        order = (metered, bare)[:: 1 if len(pairs) % 2 else -1]
+        times = {batches: seconds_per_batch(batches, 4 + 8 * worker_count) for batches in order}
         pairs.append((times[bare], times[metered] - times[bare]))
     return [statistics.median(column) for column in zip(*pairs, strict=True)]
 

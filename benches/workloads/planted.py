@@ -45,6 +45,8 @@ class Plan:
     # Strings in each of two lists, of which the smaller is read.
     paths: int = 0
     leak_bytes: int = 0
+    # What the slow sample alone leaves behind.
+    spike_bytes: int = 0
     keep: str = ""
     # What ends the loop, after this many batches: break, raise or kill.
     ending: str = ""
@@ -88,7 +90,7 @@ class Samples:
             sleep(plan.sample_sleep + (plan.slow_sleep if index == plan.slow_index else 0))
         if plan.products:
             matrix = sys.modules["torch"].ones(192, 192)
-            for _ in range(100):
+            for _ in range(40):
                 matrix @ matrix
         elif plan.threads > 1:
             self.pool = self.pool or concurrent.futures.ThreadPoolExecutor(plan.threads)
@@ -97,8 +99,8 @@ class Samples:
             work(plan.sample_work)
         share = plan.paths // len(self)
         sum(map(len, self.paths[index * share : (index + 1) * share]))
-        if plan.leak_bytes:
-            self.seen[index] = np.ones(plan.leak_bytes, np.uint8)
+        if nbytes := plan.spike_bytes if index == plan.slow_index else plan.leak_bytes:
+            self.seen[index] = np.ones(nbytes, np.uint8)
         return np.full(plan.sample_bytes, index % 256, np.uint8)
 
     def start_worker(self, _):

@@ -18,10 +18,11 @@ def test_copies_leaks_and_kept_batches():
         f"Paths:workers=2,batches=40,paths={PATHS}",
         f"Leaky:workers=2,batches=40,leak_bytes={MIB}",
         f"Clean:workers=2,batches=40,sample_bytes={MIB}",
+        f"Spike:batches=40,slow_index=130,slow_sleep=0,spike_bytes={128 * MIB}",
         f"Hoard:batches=50,keep=batches,sample_bytes={MIB},step_sleep=0.02",
-        f"Clones:batches=45,keep=copies,sample_bytes={2 * MIB}",
+        f"Clones:batches=48,keep=copies,sample_bytes={2 * MIB}",
     )
-    paths, leaky, clean, hoard, clones = job.report["loaders"]
+    paths, leaky, clean, spike, hoard, clones = job.report["loaders"]
     assert (paths["growth_cause"], paths["growth_attribute"]) == ("copied_dataset", "Paths.paths")
     # Each worker reads its half of the strings.
     assert paths["worker_growth_bytes"] == pytest.approx(PATHS * PATH_BYTES, rel=0.25)
@@ -32,6 +33,7 @@ def test_copies_leaks_and_kept_batches():
     assert "SharedList" not in leaky["advice"]
 
     assert clean["growth_cause"] is None and clean["worker_growth_bytes"] < 48 * MIB
+    assert spike["growth_cause"] is None and spike["worker_growth_bytes"] > 100 * MIB
     assert hoard["growth_cause"] == "kept_batches" and hoard["worker_growth_bytes"] < 48 * MIB
     assert clones["growth_cause"] == "trainer_leak"
 

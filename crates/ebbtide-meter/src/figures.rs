@@ -61,6 +61,8 @@ pub enum Figure {
     GrownBytes,
     /// The part of that which came with the later batches.
     LateGrownBytes,
+    /// The most that it has gained at once, as for one huge sample.
+    JumpBytes,
     /// The size of the data set's attribute that the sheet names.
     SuspectBytes,
 }

@@ -32,6 +32,8 @@ pub(crate) struct Growth {
     warm_bytes: Option<u64>,
     /// The same at two later counts of batches, of which the second is at least twice the first.
     marks: [(u64, u64); 2],
+    /// The most that it has gained between two updates, since warming up.
+    jump_bytes: u64,
 }
 
 impl Growth {
@@ -48,11 +50,13 @@ impl Growth {
             is_growing: true,
             warm_bytes: None,
             marks: Default::default(),
+            jump_bytes: 0,
         }
     }
 
-    pub(crate) fn is_just_warm(batches: u64) -> bool {
-        batches == WARM_UP_BATCHES
+    /// After 2, 3, 4, 6, 8, 12 and so on, so that even a short run shows whether growth is steady.
+    pub(crate) fn is_due(batches: u64) -> bool {
+        batches >= WARM_UP_BATCHES && batches >> batches.trailing_zeros() <= 3
     }
 
     /// Writes the figures on `sheet`, and returns the growth of both kinds.
@@ -62,6 +66,10 @@ impl Growth {
         let faulted_bytes = faults.saturating_sub(self.faults) * page_bytes();
         let gained_bytes = resident.all_bytes.saturating_sub(self.resident.all_bytes);
         self.doubt_bytes += faulted_bytes.saturating_sub(gained_bytes);
+        if self.warm_bytes.is_some() {
+            self.jump_bytes =
+                self.jump_bytes.max(bytes.saturating_sub(self.resident.anonymous_bytes));
+        }
         (self.faults, self.resident) = (faults, resident);
         if self.inherited_bytes > 0 && self.is_worth_a_look(is_last) {
             self.look();
@@ -80,6 +88,7 @@ impl Growth {
         sheet.set(Figure::ResidentBytes, bytes);
         sheet.set(Figure::CopiedBytes, self.copied_bytes);
         sheet.set(Figure::GrownBytes, grown_bytes);
+        sheet.set(Figure::JumpBytes, self.jump_bytes);
         sheet.set(Figure::LateGrownBytes, since(self.marks[0].1));
         self.copied_bytes + grown_bytes
     }

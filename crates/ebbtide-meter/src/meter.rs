@@ -11,9 +11,10 @@ use crate::usage::{Threads, cores, cpu_time, now, own_queued_time};
 const MILLISECOND: u64 = 1_000_000;
 /// The kernel's figures are read no more often than this, and take a thousandth of the time.
 const CHECKUP_NANOS: u64 = 100 * MILLISECOND;
+const LONGEST_REST_NANOS: u64 = 500 * MILLISECOND;
 const REST_PER_CHECKUP: u64 = 1000;
-/// The same, at the ends of a pass.
-const EDGE_CHECKUP_NANOS: u64 = 20 * MILLISECOND;
+/// At the ends of a pass, a checkup comes this many times sooner.
+const EDGE_HASTE: u64 = 4;
 /// Samples that are quicker than this on average are not worth timing one by one.
 const QUICK_SAMPLE_NANOS: u64 = 20_000;
 const FIRST_SUSPICION_BYTES: u64 = 16 << 20;
@@ -38,7 +39,8 @@ pub struct Meter {
     is_traced: bool,
     growth: Growth,
     checkup: Checkup,
-    next_checkup_at: u64,
+    checkup_rest: u64,
+    last_checkup_took: u64,
     /// From this much growth, the data set should be searched for its cause.
     suspicion_bytes: u64,
     is_suspicious: bool,
@@ -76,7 +78,8 @@ impl Meter {
             is_traced: std::env::var_os(TRACE_VARIABLE).is_some(),
             growth: Growth::new(is_forked),
             checkup: Checkup::default(),
-            next_checkup_at: 0,
+            checkup_rest: 0,
+            last_checkup_took: 0,
             suspicion_bytes: FIRST_SUSPICION_BYTES,
             is_suspicious: false,
             pass_began_at: 0,
@@ -90,7 +93,7 @@ impl Meter {
 
     /// The program asks for an iterator. `end_wait` with `Start` follows.
     pub fn begin_pass(&mut self) {
-        if now() - self.checkup.at >= EDGE_CHECKUP_NANOS {
+        if self.is_edge_checkup_due(now()) {
             self.check_up(false, false);
         }
         self.sheet.add(Passes, 1);
@@ -146,7 +149,7 @@ impl Meter {
         self.step_began_at = (activity == Activity::Wait).then_some(to);
         if activity == Activity::Wait {
             self.count_batch(to);
-        } else if activity == Activity::Stop && to - self.checkup.at >= EDGE_CHECKUP_NANOS {
+        } else if activity == Activity::Stop && self.is_edge_checkup_due(to) {
             self.check_up(true, false);
         }
     }
@@ -232,16 +235,20 @@ impl Meter {
         }
     }
 
+    fn is_edge_checkup_due(&self, now: u64) -> bool {
+        now >= self.checkup.at + self.checkup_rest / EDGE_HASTE
+    }
+
     fn count_batch(&mut self, now: u64) {
         self.sheet.add(Batches, 1);
-        if now >= self.next_checkup_at || Growth::is_just_warm(self.sheet.get(Batches)) {
+        if now >= self.checkup.at + self.checkup_rest || Growth::is_due(self.sheet.get(Batches)) {
             self.check_up(true, false);
         }
     }
 
     /// What was used since the last checkup is left out unless it `is_counted`.
     fn check_up(&mut self, is_counted: bool, is_last: bool) {
-        let (at, cpu_before) = (now(), cpu_time());
+        let (at, cpu_time) = (now(), cpu_time());
         let queued_time = match &mut self.role {
             Role::Loader { .. } => own_queued_time(),
             Role::Worker { threads, sending_thread } => {
@@ -250,18 +257,20 @@ impl Meter {
                 threads.queued_time()
             }
         };
-        let took = (now() - at).min(cpu_time() - cpu_before);
-        let checkup = Checkup { at, cpu_time: cpu_before, queued_time };
+        let checkup = Checkup { at, cpu_time, queued_time };
         let last = std::mem::replace(&mut self.checkup, checkup);
         if is_counted {
             self.sheet.add(ObservedTime, at - last.at);
-            self.sheet.add(CpuTime, cpu_before.saturating_sub(last.cpu_time));
+            self.sheet.add(CpuTime, cpu_time.saturating_sub(last.cpu_time));
             self.sheet.add(QueuedTime, queued_time.saturating_sub(last.queued_time));
         }
         let grown_bytes = self.growth.update(&self.sheet, is_last);
         if grown_bytes >= self.suspicion_bytes {
             (self.is_suspicious, self.suspicion_bytes) = (true, grown_bytes + grown_bytes / 2);
         }
-        self.next_checkup_at = at + CHECKUP_NANOS.max(took * REST_PER_CHECKUP);
+        // The quicker of two, since one may have waited for a core, or taken a costly look.
+        let took = now() - at;
+        let usual = took.min(std::mem::replace(&mut self.last_checkup_took, took));
+        self.checkup_rest = (usual * REST_PER_CHECKUP).clamp(CHECKUP_NANOS, LONGEST_REST_NANOS);
     }
 }

@@ -51,10 +51,11 @@ fn is_notable(bytes: u64, workers: u64) -> bool {
     bytes >= NOTABLE_BYTES.max(workers * NOTABLE_BYTES_EACH)
 }
 
-/// Whether growth went on, as opposed to a buffer filling once.
+/// Whether growth went on, as opposed to a buffer that filled, or a heap that made room for one sample.
 fn is_steady(figures: &Figures, processes: u64) -> bool {
     figures[Batches] >= FEWEST_BATCHES * processes
         && figures[LateGrownBytes] >= figures[GrownBytes] / 3
+        && figures[JumpBytes] <= figures[GrownBytes] / 20 * 9
 }
 
 /// The data set's attribute, if it accounts for a fair part of `bytes`.

@@ -106,9 +106,10 @@ impl<'a> Case<'a> {
         let is_fine_once_started = self.steady_wait_share() < NOTABLE_WAIT;
         let advice = self.restarts().or_else(|| {
             let is_slow = !is_fine && !is_fine_once_started;
-            let crowding = self.too_many_threads().or_else(|| self.too_many_workers());
-            let crowding = crowding.filter(|_| is_slow || loader.trainer_queued >= STARVED);
-            crowding.or_else(|| is_slow.then(|| self.slow_work()))
+            let is_starved = loader.trainer_queued >= STARVED;
+            (self.too_many_threads().filter(|_| is_slow || is_starved))
+                .or_else(|| self.too_many_workers().filter(|_| !is_fine || is_starved))
+                .or_else(|| is_slow.then(|| self.slow_work()))
         });
         advice.unwrap_or_else(|| match is_fine {
             true => (Limit::None, "The loader is not your limit.".into()),
