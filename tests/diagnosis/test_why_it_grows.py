@@ -15,14 +15,15 @@ def test_copies_leaks_and_kept_batches():
     need_modules("torch")
     job = diagnose(
         *PLANTED,
-        f"Paths:workers=2,batches=40,paths={PATHS}",
-        f"Leaky:workers=2,batches=40,leak_bytes={MIB}",
         f"Clean:workers=2,batches=40,sample_bytes={MIB}",
-        f"Spike:batches=40,slow_index=130,slow_sleep=0,spike_bytes={128 * MIB}",
         f"Hoard:batches=50,keep=batches,sample_bytes={MIB},step_sleep=0.02",
+        f"Spike:batches=40,slow_index=130,slow_sleep=0,spike_bytes={128 * MIB}",
+        f"Leaky:workers=2,batches=40,leak_bytes={MIB}",
         f"Clones:batches=48,keep=copies,sample_bytes={2 * MIB}",
+        # Last, since later workers would copy the heap that its lists leave free.
+        f"Paths:workers=2,batches=40,paths={PATHS}",
     )
-    paths, leaky, clean, spike, hoard, clones = job.report["loaders"]
+    clean, hoard, spike, leaky, clones, paths = job.report["loaders"]
     assert (paths["growth_cause"], paths["growth_attribute"]) == ("copied_dataset", "Paths.paths")
     # Each worker reads its half of the strings.
     assert paths["worker_growth_bytes"] == pytest.approx(PATHS * PATH_BYTES, rel=0.25)
