@@ -146,7 +146,9 @@ gpu: install .venv/dev
 
 # Zig links against glibc 2.28, whichever this machine has. One wheel serves every Python with a GIL.
 MACHINE := $(shell uname -m)
-PORTABLE := --release --zig --compatibility manylinux_2_28
+unwinder = .venv/unwinder-$(1).so
+portable = --release --zig --compatibility manylinux_2_28 --target $(1)-unknown-linux-gnu \
+	-- -C link-arg=$(abspath $(call unwinder,$(1)))
 MATURIN := PATH=$(abspath $(BIN)):$$PATH maturin
 ARCHS ?= x86_64 aarch64
 PYTHONS ?= python3.11 python3.14t
@@ -162,16 +164,16 @@ dist:
 	for wheel in dist/*.whl; do $(BIN)/auditwheel show $$wheel || exit; done
 
 # For this machine, and a Python with a GIL.
-wheel: .venv/zig
+wheel: $(call unwinder,$(MACHINE))
 	rm -f dist/*-abi3-*_$(MACHINE).whl
-	$(MATURIN) build --locked $(PORTABLE) --target $(MACHINE)-unknown-linux-gnu --interpreter $(BIN)/python --out dist
+	$(MATURIN) build --locked --interpreter $(BIN)/python --out dist $(call portable,$(MACHINE))
 
 wheels: $(addprefix wheels-,$(ARCHS))
 
-$(addprefix wheels-,$(ARCHS)): wheels-%: .venv/zig
+$(addprefix wheels-,$(ARCHS)): wheels-%: $(call unwinder,%)
 	$(MAKE) .venv/tools $(call toolchain,$*)
 	$(call with_toolchain,$*) for python in $(PYTHONS); do \
-		$(MATURIN) build --locked $(PORTABLE) --target $*-unknown-linux-gnu --interpreter $$python --out dist || exit; \
+		$(MATURIN) build --locked --interpreter $$python --out dist $(call portable,$*) || exit; \
 	done
 
 sdist: .venv/tools
@@ -198,12 +200,12 @@ static:
 # The wheel rather than an editable install, so that tests see what users get.
 install: .venv/installed-release
 
-BUILD_release := $(PORTABLE) --target $(MACHINE)-unknown-linux-gnu
+BUILD_release := $(call portable,$(MACHINE))
 BUILD_dev := --profile dev
-.venv/installed-release: .venv/zig
+.venv/installed-release: $(call unwinder,$(MACHINE))
 .venv/installed-release .venv/installed-dev: .venv/installed-%: $(SOURCES) .venv/tools
 	rm -rf .venv/installed-* .venv/wheel
-	$(MATURIN) build --locked $(BUILD_$*) --interpreter $(BIN)/python --out .venv/wheel
+	$(MATURIN) build --locked --interpreter $(BIN)/python --out .venv/wheel $(BUILD_$*)
 	$(INSTALL) --reinstall --no-deps .venv/wheel/*.whl
 	touch $@
 
@@ -215,6 +217,9 @@ BUILD_dev := --profile dev
 .venv/zig: .venv/tools
 	$(INSTALL) ziglang==0.17.1 auditwheel
 	touch $@
+
+$(call unwinder,%): packaging/libgcc_s.c .venv/zig
+	$(BIN)/python -m ziglang cc -target $*-linux-gnu.2.28 -shared -nostdlib -Wl,-soname,libgcc_s.so.1 -o $@ $<
 
 .venv/test: requirements-test.txt .venv/tools
 	$(INSTALL) -r $<
