@@ -74,7 +74,9 @@ def test_the_wheel_needs_no_more_than_glibc_2_28(tmp_path, wheel):
         extension = archive.extract("ebbtide/_native.abi3.so", tmp_path)
     symbols = run(["nm", "--dynamic", "--undefined-only", extension]).stdout
     required = re.findall(r" U (\S+)", symbols)
-    assert required and [name for name in required if not re.match(r"_?Py|.*@GLIBC", name)] == []
+    others = [name for name in required if not re.match(r"_?Py|.*@GLIBC", name)]
+    # The unwinder must be the system's. See packaging/libgcc_s.c.
+    assert {name.rpartition("_")[0] for name in others} == {"_Unwind"}
 
 
 def test_a_git_url_and_the_source_package(tmp_path):
