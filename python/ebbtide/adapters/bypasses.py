@@ -1,6 +1,7 @@
 """Counts the payload on the standard library's routes that the store leaves alone."""
 
 import functools
+import os
 from typing import Any
 
 from ebbtide._codec.packer import LARGE_BYTES
@@ -30,6 +31,8 @@ def patch_connection() -> None:
 
 
 def patch_shared_memory() -> None:
+    if os.environ.get("EBBTIDE_SHM"):
+        return  # `run --shm` serves these, and its summary lists them.
     kind = find("multiprocessing.shared_memory", "SharedMemory").SharedMemory
     stock = kind.__init__
 
