@@ -145,7 +145,7 @@ def assert_shows_16_mib_live_and_the_rest_returned():
 @in_a_box
 def test_a_node_from_ray_start_returns_its_memory_and_says_so(environment, way):
     def has_raylet():
-        return any(process.name() == "raylet" for process in psutil.process_iter())
+        return any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"]))
 
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--num-cpus=0"]
     start += ["--include-dashboard=false", f"--object-store-memory={256 * MIB}"]

@@ -21,7 +21,9 @@ def start(store_mib, **options):
 
 
 def raylet():
-    [found] = [p for p in psutil.Process().children(recursive=True) if p.name() == "raylet"]
+    ours = psutil.Process().children(recursive=True)
+    # This passes over a process that exits meanwhile.
+    [found] = [p for p in psutil.process_iter(["name"]) if p.info["name"] == "raylet" and p in ours]
     return found
 
 
