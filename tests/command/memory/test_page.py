@@ -149,7 +149,7 @@ def test_spilling_cut_lists_a_phone_and_a_stopped_server(stack, tmp_path):
 
     phone = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": True}
     page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
-    assert page.each("html, section", "e.scrollWidth <= e.clientWidth") == [True] * 5
+    assert page.each("html, section", "e.scrollWidth <= e.clientWidth") == [True] * 6
     assert min(page.each("#objects td.text, td.code", "e.clientWidth")) > 300
     assert page.each("html", "e.scrollHeight")[0] < 4000
 
