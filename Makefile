@@ -251,9 +251,11 @@ $(call unwinder,%): packaging/libgcc_s.c .venv/zig
 	$(INSTALL) --target $(@D) 'pathwaysutils[gke]==0.1.14'
 	touch $@
 
-# Plasma and Vineyard need other versions of NumPy and Arrow, so they lie apart.
+# Plasma and Vineyard need other versions of NumPy and Arrow, so they lie apart. stocaching would
+# downgrade NumPy, but runs on ours.
 .venv/peers: benches/requirements.txt .venv/tools
 	$(INSTALL) -r $<
+	$(INSTALL) --no-deps stocaching==0.2.1
 	$(INSTALL) --target .venv/plasma pyarrow==11.0.0 'numpy<2'
 	$(INSTALL) --target .venv/vineyard vineyard==0.24.2 setuptools==69.5.1
 	touch $@
