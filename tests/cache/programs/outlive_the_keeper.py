@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ebbtide
 from cgroups import Cgroup
-from store.cache.sources import Samples, epoch
+from cache.sources import Samples, epoch
 from support import KIB, PATIENCE, eventually, kill_keeper
 
 cgroup = Cgroup(Path(sys.argv[1]))
