@@ -23,6 +23,15 @@ BOXED = str(ROOT / "scripts" / "boxed")
 PATIENCE = 60
 # What a store at rest may hold beyond its live objects.
 ALLOWANCE_BYTES = 8 * MIB
+# What `backed_bytes` is the sum of, by P5.
+PARTS = [
+    "live_bytes",
+    "slack_bytes",
+    "warm_bytes",
+    "cached_bytes",
+    "bookkeeping_bytes",
+    "returning_bytes",
+]
 PF_EXITING = 4
 
 

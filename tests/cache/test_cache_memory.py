@@ -21,6 +21,7 @@ from support import (
     EBBTIDE,
     KIB,
     MIB,
+    PARTS,
     PATIENCE,
     eventually,
     keeper_of,
@@ -33,7 +34,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:the cache of .* is full")
-PARTS = ["live", "slack", "warm", "cached", "bookkeeping", "returning"]
 
 
 @contextlib.contextmanager
@@ -77,7 +77,7 @@ def test_an_object_finds_the_room_that_it_would_without_a_cache():
 def test_the_books_balance_and_the_memory_ends_with_the_cache(store):
     def balances():
         stats = store.stats()
-        return kernel_bytes(keeper) == sum(stats[f"{part}_bytes"] for part in PARTS)
+        return kernel_bytes(keeper) == sum(stats[part] for part in PARTS)
 
     keeper, samples = keeper_of(store), ebbtide.cached(Samples(500, 100 * KIB), store=store)
     epoch(samples)

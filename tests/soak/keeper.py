@@ -5,16 +5,8 @@ import mmap
 import os
 from pathlib import Path
 
-from support import ALLOWANCE_BYTES, MIB, keeper_of, kernel_bytes, memory_bytes
+from support import ALLOWANCE_BYTES, MIB, PARTS, keeper_of, kernel_bytes, memory_bytes
 
-PARTS = [
-    "live_bytes",
-    "slack_bytes",
-    "warm_bytes",
-    "cached_bytes",
-    "bookkeeping_bytes",
-    "returning_bytes",
-]
 MAX_HEAP_BYTES = 48 * MIB
 
 

@@ -67,7 +67,7 @@ def _hand_lanes_over_in(kind: Any) -> None:
     @functools.wraps(stock_getstate)
     def __getstate__(self: Any) -> tuple[Any, ...]:
         state: tuple[Any, ...] = stock_getstate(self)
-        lane = getattr(self._writer, _LANE, None)
+        lane = lane_of(self._writer)
         if lane is None:
             return state
         return tuple(_EndWithLane(item, lane) if item is self._writer else item for item in state)
@@ -81,12 +81,12 @@ def send_through_lanes(queues: Any) -> None:
 
     @functools.wraps(stock_feed)
     def _feed(buffer: Any, notempty: Any, send_bytes: Any, *rest: Any) -> None:
-        sending.lane = getattr(getattr(send_bytes, "__self__", None), _LANE, None)
+        sending.lane = lane_of(getattr(send_bytes, "__self__", None))
         stock_feed(buffer, notempty, send_bytes, *rest)
 
     @functools.wraps(stock_put)
     def put(self: Any, obj: Any) -> None:
-        outer, sending.lane = sending.lane, getattr(self._writer, _LANE, None)
+        outer, sending.lane = sending.lane, lane_of(self._writer)
         try:
             stock_put(self, obj)
         finally:

@@ -6,16 +6,8 @@ import numpy as np
 import pytest
 
 import ebbtide
-from support import KIB, MIB, PATIENCE, eventually, keeper_of, kernel_bytes
+from support import KIB, MIB, PARTS, PATIENCE, eventually, keeper_of, kernel_bytes
 
-PARTS = [
-    "live_bytes",
-    "slack_bytes",
-    "warm_bytes",
-    "cached_bytes",
-    "bookkeeping_bytes",
-    "returning_bytes",
-]
 # The most that an object's header and alignment add.
 HEADER_BYTES = 4 * KIB + 128
 
