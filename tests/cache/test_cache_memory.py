@@ -116,6 +116,91 @@ def test_in_a_cgroup_of_half_the_data_it_shrinks_as_the_heap_grows(
         assert cgroup.oom_kills() == 0 and cgroup.shmem_bytes() < 48 * MIB
 
 
+def test_what_an_ended_job_has_cached_gives_way_to_the_next_under_the_same_limit(
+    cgroup, fork, tmp_path
+):
+    def fill_cache(own):
+        own.enter()
+        samples = ebbtide.cached(Samples(600, 512 * KIB), name="x", store=ebbtide.connect(socket))
+        epoch(samples)
+        return samples.cache_info().bytes
+
+    def grow_a_heap(own):
+        own.enter()
+        heap = []
+        while True:
+            heap.append(np.ones(16 * MIB, np.uint8))
+            yield
+
+    with serving(socket := tmp_path / "store.sock"):
+        with memory_cgroup(None, below=cgroup) as own:
+            first = fork(fill_cache, own)
+            assert first.step() > 256 * MIB
+            first.kill()
+        with memory_cgroup(None, below=cgroup) as own:
+            second = fork(grow_a_heap, own)
+            try:
+                for _ in range(24):
+                    second.step()
+                    assert eventually(lambda: cgroup.usage_bytes() < 450 * MIB, PATIENCE)
+            finally:
+                second.kill()
+
+
+def test_an_entry_that_has_gone_is_never_taken_for_another_caches():
+    def once(index):
+        if is_filled:
+            raise LookupError
+        return np.zeros(MIB, np.uint8)
+
+    with ebbtide.connect(limit="64MiB") as store:
+        is_filled, options = False, {"store": store, "verify": False}
+        ours = ebbtide.cached(once, **options)
+        theirs = ebbtide.cached(lambda _: np.ones(MIB, np.uint8), **options)
+        [ours(index) for index in range(40)]
+        is_filled = True
+        store.create(32 * MIB, "uint8").seal()
+        store.trim()
+        assert 0 < ours.cache_info().entries < 35
+        # They take the same slots. An index has 8 bits of a slot's generation, which come round.
+        for _ in range(600):
+            for index in range(1, 5):
+                theirs(index)
+                with pytest.raises(LookupError):
+                    ours(index)
+            theirs.cache_clear()
+
+
+@pytest.mark.filterwarnings("ignore:.*with no cache")
+def test_a_worker_that_is_reading_as_the_keeper_dies_gives_its_chunk_back_later(store, fork):
+    def hold(sample):
+        if holding:
+            os.write(writer, b"!")
+            os.read(resume, 1)
+        return sample.sum()
+
+    def read_twice():
+        holding.append(1)
+        samples[0]
+        holding.clear()
+        samples[0]
+
+    (reader, writer), (resume, release), holding = os.pipe(), os.pipe(), []
+    samples = ebbtide.cached(Samples(1, 16 * MIB), transform=hold, store=store, verify=False)
+    samples[0]
+    files = Path(f"/proc/{keeper_of(store)}/fd").iterdir()
+    arena = next(file for file in files if "ebbtide-arena" in os.readlink(file)).open("rb")
+    worker = fork(read_twice).begin()
+    os.read(reader, 1)
+    kill_keeper(store)
+    samples[0]
+    with arena:
+        assert os.fstat(arena.fileno()).st_blocks * 512 >= 16 * MIB
+        os.write(release, b"!")
+        worker.result()
+        assert os.fstat(arena.fileno()).st_blocks * 512 < 4 * MIB
+
+
 def test_with_its_keeper_stopped_a_process_gives_the_memory_back_itself(cgroup, fork):
     job = fork(grow_a_heap_beside_a_full_cache, cgroup)
     with stopped(job.step()[2]):
@@ -139,9 +224,11 @@ def test_a_stopped_keeper_leaves_hits_and_only_stops_growth(store):
     assert eventually(lambda: epoch(samples) == 200, PATIENCE)
 
 
-def test_after_the_keepers_death_the_old_memory_goes_back_and_workers_fill_a_new_cache():
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_after_the_keepers_death_the_old_memory_goes_back_and_workers_fill_a_new_cache(method):
+    program = Path(__file__).parent / "programs/outlive_the_keeper.py"
     with memory_cgroup(None) as cgroup:
-        result = python(Path(__file__).parent / "programs/outlive_the_keeper.py", cgroup.directory)
+        result = python(program, cgroup.directory, method)
     assert json.loads(result.stdout) == {"hits": [0, 200, 0, 200], "copies": 1}
 
 

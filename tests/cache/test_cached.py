@@ -285,3 +285,15 @@ def test_with_no_store_it_calls_the_source_and_warns_once(tmp_path):
     result = python(program, env={"EBBTIDE_SOCKET": str(tmp_path / "none.sock")})
     assert result.stdout == "1 1 0 0 0 0\n"
     assert result.stderr.count("with no cache: no store at") == 1
+
+
+def test_with_no_store_only_a_named_cache_fails_to_be_cleared(tmp_path):
+    program = """
+        import ebbtide, pytest
+        ebbtide.cached(abs).cache_clear()
+        with pytest.raises(ebbtide.StoreGone, match="no store at") as raised:
+            ebbtide.cached(abs, name="shared").cache_clear()
+        print(raised.typename)
+    """
+    result = python(program, env={"EBBTIDE_SOCKET": str(tmp_path / "none.sock")})
+    assert result.stdout == "StoreGone\n"

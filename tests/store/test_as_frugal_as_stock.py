@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE, python
+import ebbtide
+from support import EBBTIDE, KIB, MIB, keeper_of, kernel_bytes, python
 
 PROGRAMS = Path(__file__).with_name("programs")
 RUN = [EBBTIDE, "run", "--"]
@@ -20,3 +21,18 @@ def test_address_space_is_taken_only_while_it_is_needed(when):
     environment = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
     result = python(PROGRAMS / "address_limit.py", when, prefix=RUN, env=environment)
     assert result.stdout == "1400\n"
+
+
+def test_sizes_that_creep_up_leave_no_trail_of_blocks(store):
+    keeper, peak = keeper_of(store), 0
+    for step in range(64):
+        store.put(bytes(8 * MIB + step * 8 * KIB))
+        peak = max(peak, kernel_bytes(keeper))
+    assert peak < 20 * MIB
+
+
+def test_a_growing_object_still_gets_the_last_of_the_room():
+    with ebbtide.connect(limit="64MiB") as store:
+        store.put(bytes(60 * MIB))
+        assert len(store.get(store.put(bytes(63 * MIB), timeout=0))) == 63 * MIB
+        assert store.stats()["refusals"] == 0

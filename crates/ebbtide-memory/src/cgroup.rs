@@ -31,6 +31,7 @@ const V2: Vocabulary = Vocabulary {
 };
 
 /// A memory cgroup, of either version.
+#[derive(Clone, Debug)]
 pub struct Cgroup {
     /// Where its files are.
     pub directory: PathBuf,

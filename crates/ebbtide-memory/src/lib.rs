@@ -13,6 +13,7 @@ mod headroom;
 mod mountinfo;
 mod text;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use cgroup::Cgroup;
@@ -31,36 +32,53 @@ pub mod internal {
 #[derive(Clone, Debug)]
 pub struct Gauge {
     root: PathBuf,
-    /// `None` for this process.
-    pid: Option<u32>,
+    subject: Subject,
+}
+
+#[derive(Clone, Debug)]
+enum Subject {
+    /// `None` for this one.
+    Process(Option<u32>),
+    Cgroups(Vec<Cgroup>),
 }
 
 impl Gauge {
     /// Follows this process, also if it moves to another cgroup.
     pub fn of_this_process() -> Self {
-        Self { root: "/".into(), pid: None }
+        Self { root: "/".into(), subject: Subject::Process(None) }
     }
 
     /// For another process of this PID namespace.
     pub fn of_process(pid: u32) -> Self {
-        Self { pid: Some(pid), ..Self::of_this_process() }
+        Self { subject: Subject::Process(Some(pid)), ..Self::of_this_process() }
+    }
+
+    /// Stays with the cgroups that the process is in now, also once it has exited. What it has put
+    /// in shared memory is still charged to them.
+    #[doc(hidden)]
+    pub fn fixed(self) -> Self {
+        Self { subject: Subject::Cgroups(self.cgroups()), ..self }
+    }
+
+    fn cgroups(&self) -> Vec<Cgroup> {
+        match &self.subject {
+            // Looked up every time, because a process can be moved between cgroups.
+            Subject::Process(pid) => Cgroup::of_process(&self.root, *pid),
+            Subject::Cgroups(cgroups) => cgroups.clone(),
+        }
     }
 
     /// The least room that any of those limits leaves now.
     pub fn read(&self) -> Headroom {
-        self.read_with_cgroup().0
+        self.limits().min_by_key(|limit| limit.free_bytes).unwrap_or(Headroom::UNKNOWN)
     }
 
-    /// Also gives a number that is the same for all processes of one memory cgroup, whatever
+    /// A number that is the same for all processes of one memory cgroup, whatever
     /// their namespaces. It is zero if the cgroup is out of sight.
     #[doc(hidden)]
-    pub fn read_with_cgroup(&self) -> (Headroom, u64) {
-        use std::os::unix::fs::MetadataExt;
-        let cgroups = Cgroup::of_process(&self.root, self.pid);
-        let own = cgroups.first().and_then(|cgroup| cgroup.directory.metadata().ok());
-        let limits = cgroups.iter().filter_map(Cgroup::headroom).chain(self.machine());
-        let nearest = limits.min_by_key(|limit| limit.free_bytes).unwrap_or(Headroom::UNKNOWN);
-        (nearest, own.map_or(0, |directory| directory.ino()))
+    pub fn cgroup_id(&self) -> u64 {
+        let own = self.cgroups().first().and_then(|cgroup| cgroup.directory.metadata().ok());
+        own.map_or(0, |directory| directory.ino())
     }
 
     /// The smallest limit, however much of it is in use.
@@ -70,16 +88,21 @@ impl Gauge {
     }
 
     fn limits(&self) -> impl Iterator<Item = Headroom> {
-        // Looked up every time, because a process can be moved between cgroups.
-        let cgroups = Cgroup::of_process(&self.root, self.pid);
-        cgroups.into_iter().filter_map(|cgroup| cgroup.headroom()).chain(self.machine())
+        self.cgroups().into_iter().filter_map(|cgroup| cgroup.headroom()).chain(self.machine())
     }
 
     /// The machine's alone, whatever the cgroups allow.
     pub fn machine(&self) -> Option<Headroom> {
         let meminfo = read_text(&self.root.join("proc/meminfo"))?;
         let bytes = |key| Some(field(&meminfo, key)?.saturating_mul(1024));
-        Some(Headroom::less_margin(bytes("MemAvailable:")?, bytes("MemTotal:")?, false))
+        let mut available_bytes = bytes("MemAvailable:")?;
+        let overcommit = read_text(&self.root.join("proc/sys/vm/overcommit_memory"));
+        // Strict: the kernel refuses more than this, however much memory is free.
+        if overcommit.is_some_and(|mode| mode.trim() == "2") {
+            let uncommitted_bytes = bytes("CommitLimit:")?.saturating_sub(bytes("Committed_AS:")?);
+            available_bytes = available_bytes.min(uncommitted_bytes);
+        }
+        Some(Headroom::less_margin(available_bytes, bytes("MemTotal:")?, false))
     }
 }
 

@@ -14,7 +14,7 @@ fn read_tree(files: &[(&str, &str)]) -> Headroom {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
-    Gauge { root: root.path().into(), pid: None }.read()
+    Gauge { root: root.path().into(), subject: Subject::Process(None) }.read()
 }
 
 #[test]
@@ -111,4 +111,13 @@ fn v2_counts_half_of_the_kernels_caches_as_free() {
 #[test]
 fn missing_files_do_not_stop_the_store() {
     assert_eq!(read_tree(&[]), Headroom::UNKNOWN);
+}
+
+#[test]
+fn only_under_strict_overcommit_does_the_commit_limit_count() {
+    let meminfo = format!("{}CommitLimit: 3145728 kB\nCommitted_AS: 2097152 kB\n", MEMINFO.1);
+    for (mode, available_mib) in [("0\n", 4096), ("2\n", 1024)] {
+        let headroom = read_tree(&[(MEMINFO.0, &meminfo), ("proc/sys/vm/overcommit_memory", mode)]);
+        assert_eq!(headroom.free_bytes, available_mib * MIB - 8192 * MIB / 20);
+    }
 }

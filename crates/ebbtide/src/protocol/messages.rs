@@ -172,6 +172,8 @@ pub(crate) enum Reply {
     /// `None` from a store that is not a node's tenant.
     Node(Option<RunningNode>),
     CacheSize(CacheSize),
+    /// No chunk can be spared, for a reason that is about to pass.
+    NotYet,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

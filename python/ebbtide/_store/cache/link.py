@@ -33,6 +33,8 @@ class Link:
             self.cache()
 
     def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker never sees this handle, and its parent may never use it.
+        self._drop_if_dead()
         store = pickle.dumps(self._store) if isinstance(self._store, Store) else self._store
         return self.__dict__ | {"_store": store, "_cache": None, "_backoff": Backoff()}
 
@@ -49,11 +51,9 @@ class Link:
     def cache(self) -> Cache | None:
         """`None` while there is no store."""
         cache = self._cache
-        if cache is not None:
-            if cache.has_keeper:
-                return cache
-            self._cache = None
-            cache.wind_down()
+        if cache is not None and cache.has_keeper:
+            return cache
+        self._drop_if_dead()
         if not self._backoff.begin():
             return None
         try:
@@ -64,6 +64,24 @@ class Link:
             return None
         self._backoff.succeed()
         return cache
+
+    def clear(self) -> None:
+        self._drop_if_dead()
+        try:
+            cache = self._cache = self._cache or self._open()
+        except Error:
+            # The store may only be stopped, and serve the old entries later.
+            if self.name is not None:
+                raise
+            self._key = os.urandom(16)
+        else:
+            cache.clear()
+
+    def _drop_if_dead(self) -> None:
+        cache = self._cache
+        if cache is not None and not cache.has_keeper:
+            self._cache = None
+            cache.wind_down()
 
     def _open(self) -> Cache:
         if self._is_remade and self.name is None:

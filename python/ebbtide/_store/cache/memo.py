@@ -34,6 +34,14 @@ class CacheInfo(NamedTuple):
     bytes: int
 
 
+def _info(cache: Cache) -> CacheInfo:
+    """For a notice, which must not fail the program."""
+    try:
+        return CacheInfo(*cache.info())
+    except Error:
+        return CacheInfo(0, 0, 0, 0)
+
+
 class _Habits:
     """What one process has seen of a cache. A forked child starts afresh."""
 
@@ -115,7 +123,7 @@ class Memo:
         else:
             self._habits.note_admission(is_admitted)
             is_full = self._habits.refusals == _REFUSALS_TO_PAUSE
-            if is_full and (count or not cache.info()[2]) and cache.take_turn_to_tell():
+            if is_full and (count or not _info(cache).entries) and cache.take_turn_to_tell():
                 self._tell_share(cache, count)
 
     def _skip(self, cache: Cache, error: Exception) -> None:
@@ -123,7 +131,7 @@ class Memo:
             notices.warn(f"{self.label} gives a value that cannot be cached: {error!s:.400}")
 
     def _tell_share(self, cache: Cache, count: Count) -> None:
-        info = CacheInfo(*cache.info())
+        info = _info(cache)
         total = max(count() if count else info.misses, info.entries, 1)
         share = (
             f"{100 * info.entries // total}% fitted: {info.entries} of {'' if count else 'about '}"
@@ -152,5 +160,4 @@ class Memo:
 
     def clear(self) -> None:
         self._habits = _Habits()
-        if cache := self.link.cache():
-            cache.clear()
+        self.link.clear()

@@ -21,6 +21,8 @@ pub(super) const BODY_START: usize = 2 * LINE_BYTES;
 const END: usize = 0;
 const PAYER: usize = 1;
 const NEXT: usize = 2;
+/// The id of the cache that has entries in it. Zero in a level.
+const ENTRIES_OF: usize = 3;
 
 /// The chunk's id once the entry is whole. No id repeats, so older bytes never pass for a record.
 const SEAL: usize = 0;
@@ -56,6 +58,7 @@ impl Chunk {
         let words = block.words(LINE_BYTES..BODY_START);
         words[END].write(BODY_START as u64);
         words[PAYER].write(payer.0.into());
+        words[ENTRIES_OF].write(if order.is_index { 0 } else { order.cache.0 });
         let sealed = block.held.seal(&mut session.lock());
         drop(sealed?);
         Ok(chunk)
@@ -90,6 +93,11 @@ impl Chunk {
     #[inline]
     fn word(&self, which: usize) -> &Word {
         &self.0.words(LINE_BYTES..BODY_START)[which]
+    }
+
+    #[inline]
+    pub(super) fn has_entries_of(&self, cache: ObjectId) -> bool {
+        self.word(ENTRIES_OF).get() == cache.0
     }
 
     pub(super) fn is_charged_to(&self, payer: Payer) -> bool {

@@ -43,7 +43,7 @@ pub enum Admitted {
     Draft(EntryDraft),
     /// The key has an entry, or another process is writing one.
     Already,
-    /// Not now.
+    /// The cache is full. A shortage that is about to pass is an error.
     NoRoom,
 }
 
@@ -98,7 +98,7 @@ impl Cache {
 
     #[inline]
     fn index(&self) -> Result<Index<'_>> {
-        Ok(Index { session: self.session(), root: self.words()?.root })
+        Ok(Index { session: self.session(), cache: self.scope.0.id(), root: self.words()?.root })
     }
 
     /// An entry's chunk, and where in that it is. Counts a hit or a miss.

@@ -2,7 +2,8 @@
 //!
 //! A key takes the first vacant cell of its window in the first level that has one. One swap fills
 //! a cell, and none is ever emptied, so a search ends at an empty one. A cell is only a hint: the
-//! record has the whole key. It is vacant again once its chunk has gone, or its writer gave up.
+//! record has the whole key, and its chunk says whose it is. It is vacant again once its chunk has
+//! gone, or its writer gave up.
 
 use std::sync::Arc;
 
@@ -41,7 +42,7 @@ impl Cell {
         Self(place << TAG_BITS | low_bits(key[0], TAG_BITS))
     }
 
-    /// `None` if the chunk has gone.
+    /// `None` if the chunk has gone. With so little of the generation, it may be any later chunk.
     #[inline]
     fn chunk(self, session: &Session) -> Option<ObjectId> {
         let chunk = self.0 >> (TAG_BITS + LINE_BITS);
@@ -52,10 +53,10 @@ impl Cell {
     }
 
     #[inline]
-    fn record(self, session: &Arc<Session>, key: Key) -> Option<Record> {
+    fn record(self, index: Index<'_>, key: Key) -> Option<Record> {
         (low_bits(self.0 ^ key[0], TAG_BITS) == 0).then_some(())?;
         let start = to_usize(low_bits(self.0 >> TAG_BITS, LINE_BITS)) * LINE_BYTES;
-        Record::at(Chunk::view(session, self.chunk(session)?)?, start, key)
+        Record::at(index.own_chunk(self.chunk(index.session)?)?, start, key)
     }
 }
 
@@ -77,10 +78,17 @@ pub(super) enum Entered {
 #[derive(Clone, Copy)]
 pub(super) struct Index<'a> {
     pub session: &'a Arc<Session>,
+    /// The id of its scope.
+    pub cache: ObjectId,
     pub root: &'a Word,
 }
 
 impl Index<'_> {
+    #[inline]
+    fn own_chunk(self, id: ObjectId) -> Option<Chunk> {
+        Chunk::view(self.session, id).filter(|chunk| chunk.has_entries_of(self.cache))
+    }
+
     #[inline]
     pub(super) fn levels(self) -> impl Iterator<Item = Chunk> {
         let mut next = self.root.get();
@@ -96,7 +104,7 @@ impl Index<'_> {
         for level in self.levels() {
             for word in window(&level, key) {
                 let cell = Some(Cell(word.get())).filter(|cell| cell.0 != 0)?;
-                match cell.record(self.session, key) {
+                match cell.record(self, key) {
                     Some(record) if record.is_whole() || !record.is_abandoned() => {
                         return Some(record);
                     }
@@ -141,7 +149,7 @@ impl Index<'_> {
         for word in window(level, key) {
             loop {
                 let cell = Cell(word.get());
-                match cell.record(self.session, key) {
+                match cell.record(self, key) {
                     Some(known) if !known.is_abandoned() => return Some(Entered::Already),
                     None if cell.0 != 0 && cell.chunk(self.session).is_some() => break,
                     _ if record.is_none_or(|new| word.swap_if(cell.0, Cell::of(key, new).0)) => {
@@ -161,6 +169,6 @@ impl Index<'_> {
             let cells = level.cells().iter().map(|word| Cell(word.get()));
             chunks.extend(cells.filter(|cell| cell.0 != 0).filter_map(|c| c.chunk(self.session)));
         }
-        chunks.into_iter().collect()
+        chunks.into_iter().filter(|id| self.own_chunk(*id).is_some()).collect()
     }
 }

@@ -46,8 +46,9 @@ pub(super) fn keep_margin(index: Index<'_>) -> Result<()> {
 
 /// The index goes last, so that another process can finish what this one could not.
 pub(super) fn give_back_all(index: Index<'_>) {
-    let levels: Vec<_> = index.levels().map(|level| level.id()).collect();
-    for id in index.chunks().into_iter().chain(levels.into_iter().rev()) {
-        give_back(index.session, id);
+    index.chunks().into_iter().for_each(|id| _ = give_back(index.session, id));
+    if index.chunks().is_empty() {
+        let levels: Vec<_> = index.levels().map(|level| level.id()).collect();
+        levels.into_iter().rev().for_each(|id| _ = give_back(index.session, id));
     }
 }

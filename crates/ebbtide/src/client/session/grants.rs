@@ -25,7 +25,7 @@ const READING_VALID: Duration = Duration::from_millis(20);
 /// Backed between two chances to be interrupted.
 const BACKING_STEP_BYTES: u64 = 64 * MIB;
 
-#[inline]
+#[inline(always)]
 pub(crate) fn recycle_block(session: &Arc<Session>, bytes: u64) -> Result<Option<Held>> {
     session.check_keeper()?;
     let mut parts = session.lock();
@@ -40,6 +40,12 @@ pub(crate) fn request_block(
     bytes: u64,
     deadline: Deadline<'_>,
 ) -> Result<Held> {
+    let roomier = session.lock().pool.size_to_grow_into(bytes, sys::page_bytes());
+    if let Some(roomier) = roomier
+        && let Some(block) = request_block_unless(session, roomier, deadline, Some(&|_| true))?
+    {
+        return Ok(block);
+    }
     loop {
         if let Some(block) = request_block_unless(session, bytes, deadline, None)? {
             return Ok(block);
@@ -99,7 +105,8 @@ pub(super) fn request_block_unless(
     }
 }
 
-/// A backed block for a cache, and who pays for it. `None` if there is no room to spare.
+/// A backed block for a cache, and who pays for it. `None` if there is no room to spare, and
+/// `StoreFull` if there soon may be.
 pub(crate) fn request_chunk(
     session: &Arc<Session>,
     bytes: u64,
@@ -119,6 +126,7 @@ pub(crate) fn request_chunk(
     let block = match session.call(&Request::AllocateChunk(allocation, order), deadline)? {
         Reply::Granted(grant) => accept(session, &grant, bytes, deadline)?,
         Reply::Done(false) => None,
+        Reply::NotYet => return Err(Full::new(Limit::Headroom).wanting(bytes).into()),
         other => return Err(unexpected(&other)),
     };
     block
@@ -159,7 +167,8 @@ pub(crate) fn read_headroom_afresh(session: &Session) -> Result<HeadroomReading>
     let files = session.files()?;
     let backed = || files.arena.get().and_then(sys::backed_bytes).context("measure the arena");
     let before = backed()?;
-    let (headroom, cgroup) = Gauge::of_this_process().read_with_cgroup();
+    let gauge = Gauge::of_this_process().fixed();
+    let (headroom, cgroup) = (gauge.read(), gauge.cgroup_id());
     let reading = HeadroomReading {
         at: Instant::now(),
         // The smaller, so that neither a backing nor a punch meanwhile is counted as room twice.

@@ -63,7 +63,7 @@ impl Pool {
     #[inline]
     fn bucket(&mut self, bytes: u64) -> &mut Bucket {
         if self.buckets.len() >= MAX_SIZES && !self.buckets.contains_key(&bytes) {
-            self.buckets.retain(|_, bucket| !bucket.sent.is_empty() || !bucket.spare.is_empty());
+            self.buckets.retain(|_, bucket| !bucket.is_empty());
             if self.buckets.len() >= MAX_SIZES {
                 self.buckets.pop_last();
             }
@@ -87,6 +87,14 @@ impl Pool {
         fitting.find_map(|(bytes, bucket)| Some((bucket.claim(table, member)?, *bytes)))
     }
 
+    /// A roomier size to ask for, if blocks that this process has let go of are a little too small.
+    /// Sizes that creep up would otherwise leave a trail of blocks, each used once.
+    pub(super) fn size_to_grow_into(&self, bytes: u64, page_bytes: u64) -> Option<u64> {
+        let mut outgrown = self.buckets.range(bytes - bytes / 4..bytes);
+        let is_growing = bytes > PAGED_FROM_BYTES && outgrown.any(|(_, bucket)| !bucket.is_empty());
+        is_growing.then(|| bytes.checked_add(bytes / 8)?.checked_next_multiple_of(page_bytes))?
+    }
+
     /// Claims any block at all, and returns its new id and its size.
     pub(super) fn claim_any(
         &mut self,
@@ -98,7 +106,7 @@ impl Pool {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.buckets.values().all(|bucket| bucket.sent.is_empty() && bucket.spare.is_empty())
+        self.buckets.values().all(Bucket::is_empty)
     }
 
     /// How many blocks to ask for: one the first time, and twice as many each time after.
@@ -117,6 +125,10 @@ impl Pool {
 }
 
 impl Bucket {
+    fn is_empty(&self) -> bool {
+        self.sent.is_empty() && self.spare.is_empty()
+    }
+
     #[inline]
     fn claim(&mut self, table: Table<'_>, member: MemberId) -> Option<ObjectId> {
         let claim = |block: ObjectId| {

@@ -160,13 +160,18 @@ impl Caches {
         shed_bytes
     }
 
-    fn choose(&self, cache: u32, among: Among, mut bytes: u64) -> Vec<u32> {
+    pub(super) fn choose(&self, cache: u32, among: Among, mut bytes: u64) -> Vec<u32> {
         let all = || self.caches.get(&cache).into_iter().flat_map(|cache| cache.chunks.values());
-        let mut chosen = Vec::new();
+        let (mut chosen, mut has_spared_entries) = (Vec::new(), false);
         for (slot, chunk) in all().filter_map(|slot| Some((*slot, self.chunks.get(slot)?))) {
             match (bytes, among, chunk.rank) {
                 (0, ..) => break,
-                (_, Among::ChargedTo(payer), _) if payer != chunk.payer => continue,
+                (_, Among::ChargedTo(payer), (is_index, _)) if payer != chunk.payer => {
+                    has_spared_entries |= !is_index;
+                    continue;
+                }
+                // The index is small, and would take others' entries with it.
+                (.., (true, _)) if has_spared_entries => break,
                 (.., (true, _)) => return all().copied().collect(),
                 _ => chosen.push(slot),
             }

@@ -39,7 +39,7 @@ impl Clearance {
 
     fn restore(self, memory: &mut Memory<'_, impl Host>, objects: &mut Objects, among: Among) {
         let lack_bytes = self.lack_bytes(0).saturating_sub(memory.space.returning_bytes());
-        if lack_bytes > self.margin_bytes / 4 {
+        if lack_bytes > self.margin_bytes / 4 && memory.abilities.punches_holes {
             let before = memory.space.returning_bytes();
             memory.space.evict(lack_bytes);
             let warm_bytes = memory.space.returning_bytes() - before;
@@ -106,6 +106,7 @@ impl Clearances {
         }
         let payers: Vec<_> = objects.caches.payers().collect();
         self.witnesses.retain(|payer, _| payers.binary_search(payer).is_ok());
+        self.searches = self.searches.wrapping_add(1);
         let mut least_bytes = u64::MAX;
         for payer in payers {
             let free_bytes = self.read_headroom(memory, payer);
@@ -118,7 +119,6 @@ impl Clearances {
     /// Without a witness it tries one member, and another the next time.
     fn read_headroom(&mut self, memory: &Memory<'_, impl Host>, payer: Payer) -> u64 {
         let pid = self.witnesses.remove(&payer).unwrap_or_else(|| {
-            self.searches = self.searches.wrapping_add(1);
             let turn = self.searches % memory.table.members().count().max(1);
             memory.table.members().nth(turn).map_or(0, |member| memory.table.pid(member))
         });

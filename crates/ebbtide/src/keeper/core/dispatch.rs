@@ -142,9 +142,11 @@ impl<'t, H: Host> Keeper<'t, H> {
                 let (member, request) = admission.accept(memory, request)?;
                 let grantor = Grantor { admission, memory, objects, tenancy };
                 // What is free then is another's.
-                let grant = (clients.count_waiting_for_room() == 0)
-                    .then(|| grantor.grant_chunk(member, &request, &order));
-                grant.flatten().map_or(Reply::Done(false), Reply::Granted)
+                if clients.count_waiting_for_room() > 0 {
+                    Reply::NotYet
+                } else {
+                    grantor.answer_for_chunk(member, &request, &order)
+                }
             }
             Request::MeasureCache(scope) => {
                 objects.sweep(memory);

@@ -19,7 +19,7 @@ pub(crate) trait Host {
     fn has_pages_in(&self, range: &Range<u64>) -> bool;
     /// Of the keeper's own cgroup and the machine.
     fn headroom_bytes(&self) -> u64;
-    /// Of the cgroup `payer`, if the keeper or the process `pid` is in it.
+    /// Of the cgroup `payer`, if the keeper or the process `pid` is in it, or an earlier one was.
     fn headroom_bytes_of(&self, payer: Payer, pid: u32) -> Option<u64>;
     fn machine_headroom_bytes(&self) -> u64;
     fn pid(&self) -> u32;

@@ -1,5 +1,7 @@
 //! A store's files, and the real kernel behind the core's `Host`.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
@@ -22,6 +24,7 @@ use crate::{Error, Full, Limit, Result};
 const ARENA_PER_LIMIT: u64 = 4;
 const MAX_ARENA_BYTES: u64 = 16 * 1024 * GIB;
 const MIN_SLOTS: u32 = 1024;
+const MOST_PAYERS: usize = 1024;
 
 pub(super) struct Files {
     pub arena: Arc<OwnedFd>,
@@ -80,6 +83,8 @@ pub(super) struct Linux {
     arena: Arc<OwnedFd>,
     table: Arc<OwnedFd>,
     gauge: Gauge,
+    /// A job that has ended leaves its cache charged to the cgroups above its own.
+    payers: RefCell<BTreeMap<Payer, Gauge>>,
     to_punch: mpsc::Sender<Punch>,
     punched: mpsc::Receiver<Punch>,
     spiller: Option<Spiller>,
@@ -115,7 +120,16 @@ impl Linux {
             .context("start a thread")?;
         let (arena, table, gauge) =
             (files.arena.clone(), files.table.clone(), Gauge::of_this_process());
-        Ok(Self { arena, table, gauge, to_punch, punched, spiller, bell })
+        Ok(Self {
+            arena,
+            table,
+            gauge,
+            payers: RefCell::default(),
+            to_punch,
+            punched,
+            spiller,
+            bell,
+        })
     }
 
     /// Readable when the other threads have finished something.
@@ -160,11 +174,17 @@ impl Host for Linux {
     }
 
     fn headroom_bytes_of(&self, payer: Payer, pid: u32) -> Option<u64> {
-        let read = |gauge: &Gauge| {
-            let (headroom, cgroup) = gauge.read_with_cgroup();
-            (Payer(low_half(cgroup)) == payer).then_some(headroom.free_bytes)
-        };
-        read(&self.gauge).or_else(|| read(&Gauge::of_process(pid)))
+        let mut known = self.payers.borrow_mut();
+        if !known.contains_key(&payer) {
+            let mut gauges =
+                [self.gauge.clone(), Gauge::of_process(pid)].into_iter().map(Gauge::fixed);
+            let gauge = gauges.find(|gauge| Payer(low_half(gauge.cgroup_id())) == payer)?;
+            if known.len() >= MOST_PAYERS {
+                known.pop_first();
+            }
+            known.insert(payer, gauge);
+        }
+        Some(known.get(&payer)?.read().free_bytes)
     }
 
     fn machine_headroom_bytes(&self) -> u64 {

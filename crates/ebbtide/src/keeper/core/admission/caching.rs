@@ -4,13 +4,29 @@ use super::super::caches::Among;
 use super::super::clearance::Clearances;
 use super::super::host::Host;
 use super::granting::Grantor;
-use crate::protocol::{Allocation, ChunkOrder, Grant, Limit, Room, Shortage};
+use crate::protocol::{Allocation, ChunkOrder, Grant, Limit, Reply, Room, Shortage};
 use crate::table::MemberId;
 
 impl<H: Host> Grantor<'_, '_, H> {
     /// Never waits, and takes from nobody but caches that no process has open.
-    pub fn grant_chunk(
+    pub fn answer_for_chunk(
         mut self,
+        member: MemberId,
+        request: &Allocation,
+        order: &ChunkOrder,
+    ) -> Reply {
+        if let Some(grant) = self.grant_chunk(member, request, order) {
+            return Reply::Granted(grant);
+        }
+        let caches = &self.objects.caches;
+        let is_room_coming =
+            self.memory.space.returning_bytes() > 0 || caches.is_making_room(self.memory.now);
+        let may_pass = is_room_coming && caches.admits(order, request.block_bytes);
+        if may_pass { Reply::NotYet } else { Reply::Done(false) }
+    }
+
+    fn grant_chunk(
+        &mut self,
         member: MemberId,
         request: &Allocation,
         order: &ChunkOrder,

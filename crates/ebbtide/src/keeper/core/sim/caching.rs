@@ -30,7 +30,7 @@ impl Sim<'_> {
         *backed_bytes = self.kernel().capacity_bytes.min(*backed_bytes);
         match self.call_or_hang_up(Request::AllocateChunk(request, order)) {
             Some(Reply::Granted(grant)) => Some(grant),
-            Some(Reply::Done(false)) => None,
+            Some(Reply::Done(false) | Reply::NotYet) => None,
             other => panic!("a chunk is granted or refused at once, not {other:?}"),
         }
     }

@@ -63,7 +63,7 @@ impl Spills {
         let page_bytes = memory.space.page_bytes();
         memory.ledger.get(draft.slot()).filter(|block| {
             let is_paged = (block.offset | bytes).is_multiple_of(page_bytes);
-            block.bytes >= bytes && (is_paged || bytes <= PAGED_FROM_BYTES)
+            !block.is_chunk && block.bytes >= bytes && (is_paged || bytes <= PAGED_FROM_BYTES)
         })?;
         let is_ready = |state: State| {
             (state.phase(), state.generation()) == (Phase::Draft, draft.generation())

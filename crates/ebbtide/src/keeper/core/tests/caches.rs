@@ -4,6 +4,7 @@ use super::sim::{Block, Sim};
 use crate::Size;
 use crate::keeper::Config;
 use crate::keeper::core::Budget;
+use crate::keeper::core::caches::Among;
 use crate::protocol::{ChunkOrder, Quota, Reply, Request};
 use crate::sys::Abilities;
 use crate::sys::process::ProcessId;
@@ -198,4 +199,49 @@ fn where_memory_cannot_go_back_it_takes_only_what_its_limit_says() {
     let cache = open(&mut sim, member, 1, false);
     assert_eq!(fill(&mut sim, member, cache, None).len(), 0);
     assert_eq!(fill(&mut sim, member, cache, Some(3 * CHUNK_BYTES)).len(), 3);
+}
+
+#[test]
+fn where_memory_cannot_go_back_a_past_burst_does_not_empty_it() {
+    let mut sim = limited(64 * MIB);
+    sim.keeper.adapt_to(Abilities { punches_holes: false, ..Abilities::ALL });
+    let member = sim.join();
+    let burst = sim.put(member, 62 * MIB);
+    sim.release(member, &burst);
+    sim.advance(5_000);
+    let cache = open(&mut sim, member, 1, false);
+    assert_eq!(fill(&mut sim, member, cache, Some(3 * CHUNK_BYTES)).len(), 3);
+    sim.advance(5_000);
+    assert_eq!(sim.stats().cached_bytes, 3 * CHUNK_BYTES);
+}
+
+#[test]
+fn a_cgroup_that_pays_for_the_index_does_not_take_anothers_entries_with_it() {
+    let mut sim = Sim::new(Config::default());
+    (sim.cgroups, sim.kernel().capacity_bytes) = (2, 1000 * MIB);
+    let (other, member) = (sim.join(), sim.join());
+    let cache = open(&mut sim, other, 1, false);
+    let level = add(&mut sim, member, ChunkOrder { cache, limit_bytes: None, is_index: true });
+    let theirs = fill(&mut sim, other, cache, Some(100 * MIB));
+    let payer = sim.allocation(member, MIB, 1).payer;
+    assert_eq!(sim.keeper.objects.caches.choose(cache.slot(), Among::ChargedTo(payer), GIB), []);
+    assert!(theirs.iter().chain(&level).all(|chunk| sim.is_cached(chunk.id)));
+}
+
+#[test]
+fn while_room_is_on_its_way_a_refusal_does_not_say_that_it_is_full() {
+    let mut sim = limited(64 * MIB);
+    let (first, second) = (sim.join(), sim.join());
+    let unused = open(&mut sim, first, 1, true);
+    fill(&mut sim, first, unused, None);
+    sim.kill(first);
+    sim.advance(2_000);
+    let cache = open(&mut sim, second, 2, false);
+    let ask = |sim: &mut Sim<'_>, limit_bytes| {
+        let order = ChunkOrder { cache, limit_bytes, is_index: false };
+        let client = sim.send(Request::AllocateChunk(sim.allocation(second, 32 * MIB, 1), order));
+        sim.await_reply(client)
+    };
+    assert_eq!(ask(&mut sim, Some(MIB)), Reply::Done(false));
+    assert_ne!(ask(&mut sim, None), Reply::Done(false));
 }
