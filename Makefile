@@ -75,7 +75,7 @@ test-ray: .venv/old-ray/installed .venv/middle-ray/installed
 # Several clusters at once would miss Ray's own deadlines.
 test-ray: JOBS = 0
 
-# For instance: make soak ARGS="--seed 7 --kills 500", or make soak-guards ONLY=Reaping
+# For instance: make soak ARGS="--seed 7 --kills 500 --objects 500000", or make soak-guards ONLY=Reaping
 soak: install .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 

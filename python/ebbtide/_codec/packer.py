@@ -77,6 +77,10 @@ class Packer:
         """Whether a buffer that a class hands over by protocol 5 becomes a part."""
         return True
 
+    def staged(self, data: bytes) -> Any:
+        """For bytes that were made only to become a part: they, or a copy where they are going."""
+        return data
+
     def part(self, source: Any) -> pickle.PickleBuffer:
         """Pickle this once, and it unpickles as the part that `source` has become."""
         mark = pickle.PickleBuffer(_NOTHING)

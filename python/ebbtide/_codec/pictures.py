@@ -20,7 +20,7 @@ def reduce_image(image: Any, packer: Packer) -> Any:
     mode, (width, height) = image.mode, image.size
     if mode not in _RAW_MODES or width * height < LARGE_BYTES // 4 or image.palette is not None:
         return NotImplemented
-    pixels = packer.part(image.tobytes("raw", _RAW_MODES[mode]))
+    pixels = packer.part(packer.staged(image.tobytes("raw", _RAW_MODES[mode])))
     return _image, (mode, image.size, pixels), image.info, None, None, _set_info
 
 

@@ -37,7 +37,7 @@ class Use:
             self.cell.append(packer.part(self.moves))
 
     def settle(self, packer: Packer) -> StorageRanges | Buffer:
-        ranges = [(0, self.nbytes)]
+        ranges = whole = [(0, self.nbytes)]
         if self.ranges is not None:
             merged = _merge(self.ranges)
             if 2 * sum(end - start for start, end in merged) < self.nbytes:
@@ -48,9 +48,10 @@ class Use:
             for start, end in ranges:
                 self.moves.append(start - placed)
                 placed += end - start
-        buffer = buffer_of(self.storage) if packer.sends_in_place else None
-        if buffer is not None and buffer.is_reserved and ranges == [(0, len(buffer))]:
-            return buffer
+        if ranges is whole and packer.sends_in_place:
+            buffer = buffer_of(self.storage)
+            if buffer is not None and buffer.is_reserved and len(buffer) == self.nbytes:
+                return buffer
         return ranges_of(self.storage, ranges, packer.guards_storages)
 
 
@@ -136,7 +137,13 @@ def storage_over(buffer: Any) -> Any:
 
     if not len(buffer):
         return torch.UntypedStorage(0, device="cpu")
-    storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    return tensor_over(buffer, torch.uint8)[1]
+
+
+def tensor_over(buffer: Any, dtype: Any) -> tuple[Any, Any]:
+    """A flat tensor, and its storage."""
+    tensor = sys.modules["torch"].frombuffer(buffer, dtype=dtype)
+    storage = tensor.untyped_storage()
     # `share_memory_()` moves a storage's data, and NumPy arrays made before then still need it.
     storage._ebbtide_buffer = buffer
-    return storage
+    return tensor, storage

@@ -12,6 +12,7 @@ from typing import Any
 from ebbtide._codec import storages
 from ebbtide._codec.packer import Packer
 from ebbtide._codec.storages import ALIGNMENT
+from ebbtide._native import Buffer
 
 # A storage that is no larger is sent whole.
 _WASTE_BYTES = 4096
@@ -78,6 +79,13 @@ def _describe(tensor: Any, packer: Packer) -> Any:
 
 
 def _tensor(cell: list[Any], dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    if len(cell) == 1 and type(buffer := cell[0]) is Buffer:
+        count, rest = divmod(len(buffer), dtype.itemsize)
+        if count and not rest:
+            # The storage comes with a tensor, which is quicker to shape than another is to make.
+            tensor, cell[0] = storages.tensor_over(buffer, dtype)
+            is_whole = not offset and shape == (count,) and strides == (1,)
+            return tensor if is_whole else tensor.as_strided_(shape, strides, offset)
     storage = storages.load(cell)
     if len(cell) > 1:
         offset -= storages.distance_moved(cell, offset * dtype.itemsize) // dtype.itemsize

@@ -3,18 +3,11 @@
 import contextlib
 import multiprocessing
 import os
-import sys
 
+from _ebbtide_command import keeper_launcher
 from ebbtide import _native
 
 VARIABLE = "EBBTIDE_JOB"
-
-# Loads the extension alone, which starts several times faster than the package.
-_KEEPER = """\
-import sys, _imp, _frozen_importlib as importlib
-native = _imp.create_dynamic(importlib.ModuleSpec("ebbtide._native", None, origin=sys.argv[1]))
-_imp.exec_dynamic(native)
-sys.exit(native.main(["ebbtide", "keeper"], []))"""
 
 _current: str | None = None
 
@@ -70,13 +63,7 @@ def _is_from_forkserver(pid: int) -> bool:
 
 def launcher() -> list[str]:
     """The command line that starts a keeper."""
-    command = os.environ.get("EBBTIDE_COMMAND")
-    is_embedded = not sys.executable or getattr(sys, "frozen", False) or "uwsgi" in sys.modules
-    if command or is_embedded:
-        return [command or "ebbtide", "keeper"]
-    # -E would also drop PYTHONHOME, which some interpreters cannot start without.
-    isolation = "-P" if "PYTHONHOME" in os.environ else "-I"
-    return [sys.executable, isolation, "-S", "-c", _KEEPER, _native.__file__]
+    return keeper_launcher(_native.__file__)
 
 
 # Settled before any child starts. A spawned worker that is still importing the main module does

@@ -90,9 +90,11 @@ def put(
     return default_store().put(value, name=name, ttl=ttl, timeout=timeout)
 
 
-def get(key: Ref | str, /, *, writable: bool = False, timeout: float | None = 0.0) -> Any:
+def get(
+    key: Ref | str, /, *, writable: bool = False, pinned: bool = False, timeout: float | None = 0.0
+) -> Any:
     """`Store.get` on the store that `connect()` gives."""
-    return default_store().get(key, writable=writable, timeout=timeout)
+    return default_store().get(key, writable=writable, pinned=pinned, timeout=timeout)
 
 
 def install() -> None:

@@ -31,16 +31,17 @@ class Message(Packer):
     imitates_torch_queues = sends_in_place = True
     # The pickler's own.
     reducers: Mapping[type, Any] = _FORKING_REDUCERS
+    _last_known: object = None
 
     def reduce(self, value: Any, reducer: Reducer) -> Any:
         kind = type(value)
-        if kind not in self.reducers and kind not in copyreg.dispatch_table:
-            return reducer(value, self)
-        own = self.reducers.get(kind) or copyreg.dispatch_table[kind]
-        # A program's own reducer stays in charge.
-        if str(getattr(own, "__module__", "")).startswith(_KNOWN_REDUCERS):
-            return reducer(value, self)
-        return NotImplemented
+        own = self.reducers.get(kind) or copyreg.dispatch_table.get(kind)
+        if own is not None and own is not self._last_known:
+            # A program's own reducer stays in charge.
+            if not str(getattr(own, "__module__", "")).startswith(_KNOWN_REDUCERS):
+                return NotImplemented
+            self._last_known = own
+        return reducer(value, self)
 
     def reduce_ref(self, ref: Ref) -> Any:
         return same, (self.part(ref),)
@@ -72,6 +73,15 @@ class Parcel(Message):
         self.takes_tensors = lane.carries_tensors
         self.min_array_bytes = 0 if lane.keeps_pipe_empty else SMALL_BYTES
         self.imitated_protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
+
+    def staged(self, data: bytes) -> Any:
+        """Now they are in the processor's cache, and the next can take their place on the heap."""
+        # What is reserved does not fill the pipe, so only where a loader bounds what is under way.
+        is_worthwhile = self.takes_tensors and len(data) >= LARGE_BYTES
+        if not (is_worthwhile and (buffer := self.lane.reserve(len(data)))):
+            return data
+        memoryview(buffer)[:] = data
+        return buffer
 
     def pack(self, value: object) -> bytes:
         return _send(self.lane, table.split(value, self, self.make_pickler), self.loads)

@@ -48,8 +48,9 @@ impl Settings {
         self.retain.unwrap_or_default()
     }
 
-    pub(crate) fn are_given(&self) -> bool {
-        self.limit.is_some() || self.retain.is_some() || self.spill_dir.is_some()
+    /// `--retain` is also for the Ray nodes of `--ray`.
+    pub(crate) fn are_for_the_store(&self, has_ray: bool) -> bool {
+        self.limit.is_some() || (self.retain.is_some() && !has_ray) || self.spill_dir.is_some()
     }
 }
 

@@ -13,6 +13,7 @@ use ebbtide::internal::{copy_into_object, copy_through_kernel};
 use numpy::PyUntypedArray;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyBufferError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
@@ -75,7 +76,7 @@ impl StorageRanges {
 
 impl StorageRanges {
     fn address(&self, py: Python<'_>) -> PyResult<usize> {
-        self.storage.call_method0(py, "data_ptr")?.extract(py)
+        self.storage.call_method0(py, intern!(py, "data_ptr"))?.extract(py)
     }
 
     fn copy_from(
@@ -87,7 +88,8 @@ impl StorageRanges {
     ) -> PyResult<()> {
         let is_large = to.len() >= UNMAPPED_FROM_BYTES;
         for _ in 0..TRIES {
-            let storage_bytes: usize = self.storage.call_method0(py, "nbytes")?.extract(py)?;
+            let storage_bytes: usize =
+                self.storage.call_method0(py, intern!(py, "nbytes"))?.extract(py)?;
             let address = self.address(py)?;
             if to.is_empty() {
                 return Ok(());

@@ -22,7 +22,7 @@ pub(super) struct Block {
 
 impl Block {
     /// `held` is a view of something that is in memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(mut held: Held, side: Side) -> Result<Self> {
         let extent = held.extent()?;
         Ok(Self { mapping: held.map(side, &extent)?, extent, held })
@@ -52,7 +52,7 @@ impl Block {
     }
 
     /// Of a sealed object.
-    #[inline]
+    #[inline(always)]
     pub(super) fn layout(&self) -> Result<Layout<'_>> {
         Layout::read_in_steps(self.as_ptr().len(), |bytes| self.unchanging(0..bytes))
     }

@@ -58,7 +58,7 @@ fn any_block(
 
 impl RawDraft {
     /// Never waits. `None` if this process has no block to recycle.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(
         session: &Arc<Session>,
         layout: &Layout<'_>,
@@ -78,14 +78,14 @@ impl RawDraft {
         Self::with_header(any_block(session, layout.data.end, writer, deadline)?, layout, writer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_header(held: Held, layout: &Layout<'_>, writer: Writer) -> Result<Self> {
         let mut draft = Self::new(held, layout.data.clone(), writer)?;
         layout.write(draft.block.unpublished_mut(0..layout.data.start));
         Ok(draft)
     }
 
-    #[inline]
+    #[inline(always)]
     fn new(held: Held, data: Range<usize>, writer: Writer) -> Result<Self> {
         held.session.slot(held.id)?.set_len(data.end as u64);
         let mut block = Block::new(held, Side::Writable)?;
@@ -208,7 +208,7 @@ impl RawDraft {
     }
 
     /// Seals a draft that has no further use.
-    #[inline]
+    #[inline(always)]
     pub fn into_ref(mut self) -> Result<Ref> {
         if self.is_sealed || self.exposure.is_some() {
             return self.seal();

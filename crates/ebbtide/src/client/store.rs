@@ -110,6 +110,7 @@ impl Store {
         self.draft(&Layout::new(Contents::Array(array), array.data_bytes()?), Writer::Program)
     }
 
+    #[inline(always)]
     fn draft(&self, layout: &Layout<'_>, writer: Writer) -> Result<Draft> {
         match RawDraft::recycle(&self.session, layout, writer)? {
             Some(draft) => Ok(Draft(draft)),

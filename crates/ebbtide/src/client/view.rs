@@ -25,7 +25,7 @@ pub(super) enum Memory {
 
 impl Object {
     /// Never blocks, so it leaves a spilled object to [`Self::read`].
-    #[inline]
+    #[inline(always)]
     pub fn try_read(session: &Arc<Session>, object: &Ref) -> Result<Option<Self>> {
         let held = view_of(session, object)?;
         if held.is_spilled() { Ok(None) } else { Self::in_arena(held, Side::Readable).map(Some) }
@@ -69,7 +69,7 @@ impl Object {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn in_arena(held: Held, side: Side) -> Result<Self> {
         let mut block = Block::new(held, side)?;
         // If this process is also the sender, its own later writes may show in that mapping.
@@ -99,7 +99,7 @@ impl Object {
     }
 
     /// What the object holds, and where.
-    #[inline]
+    #[inline(always)]
     pub fn layout(&self) -> Result<Layout<'_>> {
         match &self.0 {
             Memory::Arena(block) => block.layout(),
@@ -127,7 +127,7 @@ impl Object {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn view_of(session: &Arc<Session>, object: &Ref) -> Result<Held> {
     object.check_is_in(session)?;
     session.check_keeper()?;
@@ -144,6 +144,7 @@ pub struct View {
 }
 
 impl View {
+    #[inline(always)]
     pub(super) fn new(object: Object) -> Result<Self> {
         match object.layout()? {
             Layout { contents: Contents::Bytes | Contents::Array(_), data } => Ok(Self { object, data }),

@@ -21,7 +21,7 @@ import ctypes, os, signal, sys
 PR_SET_PDEATHSIG = 1
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM))
 if os.getppid() == int(sys.argv.pop(1)):
-    from ebbtide.__main__ import main
+    from _ebbtide_command import main
     sys.exit(main())"""
 
 

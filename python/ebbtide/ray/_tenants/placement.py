@@ -30,6 +30,8 @@ _roots: dict[str, tuple[str, str]] = {}
 
 @dataclass(frozen=True, kw_only=True)
 class Misplaced:
+    """A task that ran where its tenant's may not, and why."""
+
     tenant: str
     task_id: str
     name: str

@@ -102,7 +102,7 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
     }
     let job = Job::new(options.settings.config())?;
     match Job::chosen_address() {
-        Some(address) if options.settings.are_given() => {
+        Some(address) if options.settings.are_for_the_store(options.ray) => {
             return Err(Failure::BadInput(format!(
                 "--limit, --retain and --spill-dir are for a private store, but {SOCKET_VARIABLE} \
                  names the one at {}. Unset it, or drop the flags.",

@@ -1,4 +1,7 @@
 //! Holds on objects. A process's bits in the table follow its counts of them.
+//!
+//! A get and a put are inlined by force, here and in their callers: passing a hold through memory
+//! from call to call costs a fifth of their time.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,7 +35,7 @@ impl Held {
     }
 
     /// Holds a sealed object in memory, to be read through `side`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn view(session: &Arc<Session>, id: ObjectId, side: Side) -> Result<Self> {
         let mut parts = session.lock();
         let mut held = Self::take_under(session, &mut parts, id, Hold::View)?;
@@ -40,7 +43,7 @@ impl Held {
         Ok(held)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_under(
         session: &Arc<Session>,
         parts: &mut Parts,
@@ -63,7 +66,7 @@ impl Held {
     }
 
     /// Adds to the count of a hold whose bit is set.
-    #[inline]
+    #[inline(always)]
     fn count(session: &Arc<Session>, parts: &mut Parts, id: ObjectId, hold: Hold) -> Self {
         parts.holdings.entry(id.slot()).add(hold);
         Self { session: session.clone(), id, hold, confined_to: None, mapping: None }
@@ -99,7 +102,7 @@ impl Held {
     }
 
     /// Counts the view hold that a successful claim has set.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claimed(
         session: &Arc<Session>,
         parts: &mut Parts,
@@ -145,7 +148,7 @@ impl Held {
     }
 
     /// As `seal` and then a drop, in one turn of the lock.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn turn_into_ref(&mut self) -> Result<()> {
         let mut parts = self.session.lock();
         if self.confined_to.is_some_and(|lineage| lineage != parts.lineage) {
@@ -159,7 +162,7 @@ impl Held {
     }
 
     /// Read after the hold is confirmed, and checked, since any member can write the table.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn extent(&self) -> Result<Range<u64>> {
         let slot = self.session.slot(self.id)?;
         let extent = slot.offset()..slot.offset().saturating_add(slot.len());
@@ -169,7 +172,7 @@ impl Held {
     }
 
     /// A mapping of `extent`. `side` is the one that the hold was taken for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn map(&mut self, side: Side, extent: &Range<u64>) -> Result<Arc<Mapping>> {
         match self.mapping.take().filter(|mapping| mapping.covers(extent)) {
             Some(mapping) => Ok(mapping),
@@ -193,7 +196,7 @@ impl Held {
             && slot.is_ok_and(|slot| slot.holders().all(|holder| Some(holder) == member))
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&self, parts: &mut Parts) {
         match self.confined_to {
             Some(lineage) if lineage != parts.lineage => return,

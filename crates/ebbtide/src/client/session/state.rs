@@ -136,7 +136,7 @@ impl Session {
         Table::growing(&self.words, self.welcome.slots)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn slot(&self, id: ObjectId) -> Result<Slot<'_>> {
         self.table().backed_slot(id.slot()).ok_or_else(|| self.why_no_slot(id))
     }
