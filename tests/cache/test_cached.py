@@ -9,6 +9,7 @@ import os
 import pickle
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -189,6 +190,14 @@ def test_a_small_share_of_later_hits_is_checked(cached):
     with pytest.raises(ebbtide.InvalidInput):
         for _ in range(300):
             samples[0]
+
+
+def test_a_slow_source_is_checked_less_often(cached):
+    loads = []
+    slow = cached(lambda: loads.append(time.sleep(0.2)))
+    for _ in range(1_000):
+        slow()
+    assert len(loads) == 1 + 3
 
 
 def test_values_that_only_pickle_differently_pass_the_check(cached):

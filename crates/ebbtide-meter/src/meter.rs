@@ -15,8 +15,10 @@ const LONGEST_REST_NANOS: u64 = 500 * MILLISECOND;
 const REST_PER_CHECKUP: u64 = 1000;
 /// At the ends of a pass, a checkup comes this many times sooner.
 const EDGE_HASTE: u64 = 4;
-/// Samples that are quicker than this on average are not worth timing one by one.
-const QUICK_SAMPLE_NANOS: u64 = 20_000;
+/// Timing samples one by one would add about 1% to those that are quicker than this on average.
+const QUICK_SAMPLE_NANOS: u64 = 200_000;
+/// These are timed one by one in any case, which takes about a millisecond.
+const FIRST_SAMPLES: u64 = 1024;
 const FIRST_SUSPICION_BYTES: u64 = 16 << 20;
 
 enum Role {
@@ -157,7 +159,9 @@ impl Meter {
     /// Returns whether the samples are worth timing one by one.
     pub fn begin_load(&mut self) -> bool {
         (self.load_began_at, self.collate_began_at) = (now(), None);
-        self.sheet.get(LoadTime) >= self.sheet.get(Samples).saturating_mul(QUICK_SAMPLE_NANOS)
+        let samples = self.sheet.get(Samples);
+        samples < FIRST_SAMPLES
+            || self.sheet.get(LoadTime) >= samples.saturating_mul(QUICK_SAMPLE_NANOS)
     }
 
     /// Within a load.

@@ -21,6 +21,8 @@ Count = Callable[[], int] | None
 # A process checks its first hits, more of them while that is cheap, and then a share.
 _FIRST_CHECKS, _MOST_FIRST_CHECKS, _FIRST_CHECKS_SECONDS = 3, 32, 0.005
 _HITS_PER_CHECK = 256
+# Where checks are slow, the next of that share waits this many times as long as one takes.
+_REST_PER_CHECK = 100
 # After this many refusals in a row, values are not even packed for a while.
 _REFUSALS_TO_PAUSE, _PAUSE_SECONDS = 4, 0.25
 
@@ -47,15 +49,23 @@ class _Habits:
 
     def __init__(self) -> None:
         self.lineage = forks.lineage
-        self.hits = self.refusals = 0
-        self.checking_seconds = self.paused_until = 0.0
+        self.hits = self.checks = self.refusals = 0
+        self.checking_seconds = self.rested_at = self.paused_until = 0.0
         self.lends = True
 
     def is_check_due(self) -> bool:
         self.hits += 1
         is_cheap = self.checking_seconds < _FIRST_CHECKS_SECONDS
         first_checks = _MOST_FIRST_CHECKS if is_cheap else _FIRST_CHECKS
-        return self.hits <= first_checks or self.hits % _HITS_PER_CHECK == 0
+        if self.hits <= first_checks:
+            return True
+        return self.hits % _HITS_PER_CHECK == 0 and self.rested_at <= time.monotonic()
+
+    def note_check(self, seconds: float) -> None:
+        self.checking_seconds += seconds
+        self.checks += 1
+        if (usual := self.checking_seconds / self.checks) > _FIRST_CHECKS_SECONDS:
+            self.rested_at = time.monotonic() + _REST_PER_CHECK * usual
 
     def note_admission(self, is_admitted: bool) -> None:
         self.refusals = 0 if is_admitted else self.refusals + 1
@@ -143,7 +153,7 @@ class Memo:
     def _check(self, cached: Any, load: Load) -> None:
         began = time.perf_counter()
         way = find_difference(cached, load())
-        self._habits.checking_seconds += time.perf_counter() - began
+        self._habits.note_check(time.perf_counter() - began)
         if way is None:
             return
         name = self.link.name
