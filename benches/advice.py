@@ -44,6 +44,7 @@ CASES = {
         "uneven_samples",
         "slow_index=-1",
     ),
+    "A slow sampler": ("sampler_sleep=0.005,step_sleep=0.01", "receiving", "sampler_sleep=0"),
     "Cores used up": ("workers=2,sample_work=0.01,batches=48", "cores", "sample_work=0.005"),
     "Not the limit (workers doubled)": ("sample_work=0.002,step_sleep=0.05", "none", "workers=2"),
 }

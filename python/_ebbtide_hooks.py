@@ -31,6 +31,7 @@ PATCHES = {
     "multiprocess.pool": ("multiprocess", "patch_pool"),
     "torch": ("torch.loader", "patch_torch"),
     "torchdata.stateful_dataloader": ("torch.loader", "patch_torchdata"),
+    "torchdata.nodes": ("torch.loader", "patch_nodes"),
     "grain": ("grain.batches", "patch_grain"),
     "joblib": ("joblib", "patch_joblib"),
 }

@@ -33,6 +33,7 @@ class Plan:
     sample_sleep: float = 0
     sample_work: float = 0
     collate_sleep: float = 0
+    sampler_sleep: float = 0
     step_sleep: float = 0
     step_work: float = 0
     threads: int = 1
@@ -48,6 +49,8 @@ class Plan:
     # What the slow sample alone leaves behind.
     spike_bytes: int = 0
     keep: str = ""
+    # Whether the samples come from `ebbtide.cached`, in reverse through a `Subset`.
+    wrapped: int = 0
     # What ends the loop, after this many batches: break, raise or kill.
     ending: str = ""
     ending_at: int = 10
@@ -103,6 +106,11 @@ class Samples:
             self.seen[index] = np.ones(nbytes, np.uint8)
         return np.full(plan.sample_bytes, index % 256, np.uint8)
 
+    def indices(self):
+        for index in range(len(self)):
+            sleep(self.plan.sampler_sleep)
+            yield index
+
     def start_worker(self, _):
         sleep(self.plan.start_sleep)
         if self.plan.products:
@@ -133,7 +141,21 @@ def torch_loader(plan, samples):
         "multiprocessing_context": plan.start,
     }
     options = {"collate_fn": samples.collate} | (of_workers if plan.workers else {})
+    if plan.sampler_sleep:
+        options["sampler"] = samples.indices()
+    if plan.wrapped:
+        import ebbtide
+
+        samples = torch.utils.data.Subset(ebbtide.cached(samples), range(len(samples))[::-1])
     return kind(samples, plan.batch_size, num_workers=plan.workers, **options)
+
+
+def nodes_loader(plan, samples):
+    from torchdata import nodes
+
+    indices = nodes.IterableWrapper(range(len(samples)))
+    loaded = nodes.ParallelMapper(indices, samples.__getitem__, plan.workers)
+    return nodes.Loader(nodes.Batcher(loaded, plan.batch_size))
 
 
 def grain_loader(plan, samples):
@@ -161,7 +183,8 @@ def end(how):
 
 def train(plan, meet):
     samples = __getattr__(plan.name)(plan)
-    loader = (grain_loader if plan.api.startswith("grain") else torch_loader)(plan, samples)
+    makers = {"grain": grain_loader, "grain_loader": grain_loader, "nodes": nodes_loader}
+    loader = makers.get(plan.api, torch_loader)(plan, samples)
     kept, stepped = [], 0
     meet()
     began = time.monotonic()

@@ -297,10 +297,18 @@ def test_its_bytes_and_hit_rate_show_in_stats_top_and_the_metrics(tmp_path):
             assert eventually(lambda s=sample: s.search(fetch(url + "metrics")), PATIENCE)
 
 
-def test_the_summary_has_the_caches_figures():
+@pytest.mark.parametrize("is_served", [False, True])
+def test_the_summary_has_the_caches_figures(tmp_path, is_served):
     job = "import ebbtide; f = ebbtide.cached(bytes); [f(1 << 20) for _ in range(4)]"
-    said = python(job, prefix=[EBBTIDE, "run", "--summary", "--"]).stderr
-    assert re.search(r"cached up to 1(\.\d)? MiB; hit rate 75%: 3 hits, 1 misses", said)
+    report, socket = tmp_path / "report.json", tmp_path / "s"
+    prefix = [EBBTIDE, "run", "--summary", "--report", report, "--"]
+    with serving(socket):
+        said = python(job, prefix=prefix, env={"EBBTIDE_SOCKET": str(socket)} if is_served else {})
+    assert re.search(r"cached up to 1(\.\d)? MiB; hit rate 75%: 3 hits, 1 misses", said.stderr)
+    assert ("all jobs" in said.stderr) == is_served
+    cache = json.loads(report.read_text())["cache"]
+    assert (cache["hits"], cache["misses"], cache["is_shared"]) == (3, 1, is_served)
+    assert MIB < cache["peak_bytes"] < 2 * MIB
 
 
 def test_tenants_have_their_own_caches_and_give_way_to_each_other(node, fork):

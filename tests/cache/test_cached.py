@@ -212,11 +212,30 @@ def test_values_that_only_pickle_differently_pass_the_check(cached):
 
 def test_nothing_is_shared_without_a_name(cached):
     first, second = cached(Samples(2)), cached(Samples(2))
-    sharers = [copy.copy(first), pickle.loads(pickle.dumps(first))]
+    sharer = pickle.loads(pickle.dumps(first))
     epoch(first)
-    assert [*map(epoch, [second, copy.deepcopy(first), *sharers])] == [0, 0, 2, 2]
+    assert [*map(epoch, [second, copy.deepcopy(first), copy.copy(first), sharer])] == [0, 0, 0, 2]
     named = [cached(Samples(2), name=name) for name in ["a", "b", "a"]]
     assert [*map(epoch, named)] == [0, 0, 2]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_for_validation_is_changed_apart_from_its_original(cached, duplicate):
+    training = cached(Samples(2, 8), transform=np.negative)
+    validation = duplicate(training)
+    validation.transform, validation.nbytes = np.positive, 16
+    assert (training.transform, validation.transform) == (np.negative, np.positive)
+    for _ in range(2):
+        assert (training[1].tolist(), validation[1].tolist()) == ([-1], [1, 1])
+
+
+def test_one_of_two_transforms_cannot_be_set(cached):
+    source = Samples(2)
+    source.transform = np.abs
+    both = cached(source, transform=np.negative)
+    with pytest.raises(ebbtide.InvalidInput, match="ambiguous"):
+        both.transform = np.positive
+    assert both.transform is np.abs and both[1][0] == -1
 
 
 class Rich(Samples):

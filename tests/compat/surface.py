@@ -124,7 +124,8 @@ def reports(directory):
 
 
 def run_report():
-    source = """import multiprocessing, torch
+    source = """import ebbtide, multiprocessing, torch
+ebbtide.cached(bytes)(1)
 list(torch.utils.data.DataLoader(range(4), num_workers=1))
 pipe = multiprocessing.Pipe()
 pipe[0].send(bytes(1 << 16))"""

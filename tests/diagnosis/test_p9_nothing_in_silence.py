@@ -41,6 +41,12 @@ def test_each_route_is_counted_by_its_reason():
     assert job.said.count(WARNING) == 1
 
 
+def test_joblibs_arguments_are_counted_whatever_their_dtype():
+    need_modules("joblib")
+    [route] = diagnose(*ROUTES, "dates=1").report["bypassed"]
+    assert "joblib" in route["reason"] and route["bytes"] == MIB
+
+
 @pytest.mark.parametrize(
     ("routes", "warnings"), [("queue=8 pipe=1", 1), ("queue=10 pipe=1", 0), ("queue=1 small=2", 0)]
 )

@@ -59,3 +59,9 @@ def test_the_oom_killer_is_named_with_the_last_figures(plan, victim, cause):
     assert kill["holders"][0]["pid"] == kill["pid"] and kill["holders"][0]["bytes"] > 300 * MIB
     assert f"the OOM killer took {victim}" in job.said and "900 MiB" in job.said
     assert cause in job.said
+
+
+def test_copied_lists_are_found_inside_a_cache():
+    need_modules("torch")
+    job = diagnose(*PLANTED, f"Paths:wrapped=1,workers=2,batches=40,paths={PATHS}")
+    assert job.loader("Paths")["growth_attribute"] == "Paths.paths"

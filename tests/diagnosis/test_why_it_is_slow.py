@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from diagnosing import PLANTED, diagnose
+from diagnosing import PLANTED, PROGRAMS, diagnose
 from support import boxed, need, need_modules
 
 ON_ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
@@ -22,6 +22,7 @@ def test_torchs_loaders():
         "Stateful": ("api=torchdata,sample_sleep=0.015,step_sleep=0.03", "storage", "storage"),
         "Cold": ("passes=4,batches=4,start_sleep=0.3,step_sleep=0.02", "starting", "persistent"),
         "Uneven": ("workers=4,slow_index=45,slow_sleep=1", "uneven_samples", "slowest samples"),
+        "Sampled": ("sampler_sleep=0.01,step_sleep=0.02", "receiving", "sampler"),
         "Left": ("sample_sleep=0.02,step_sleep=0.04,ending=break", "storage", "storage"),
         "Padded": ("collate_sleep=0.04,sample_sleep=0.005,persistent=1,passes=2", None, ""),
     }
@@ -45,6 +46,30 @@ def test_torchs_loaders():
     assert job.loader("Few")["worker_cpu_seconds"] >= 80 * 0.01
     assert uneven["slowest_samples"][0]["index"] == 45 and "slowest samples: 45 (1" in job.said
     assert job.report["bypassed"] == job.report["notices"] == []
+
+
+def test_a_slow_sample_is_found_inside_a_subset_of_a_cache():
+    need_modules("torch")
+    loader = diagnose(*PLANTED, "Inner:wrapped=1,sample_sleep=0.005,slow_index=45").loader("Inner")
+    assert (loader["slowest_samples"][0]["index"], loader["slowest_samples"][0]["samples"]) == (
+        45,
+        1,
+    )
+    assert loader["limit"] == "storage" and "ebbtide.cached" not in loader["advice"]
+
+
+def test_the_wait_for_torchdatas_nodes():
+    need_modules("torch", "torchdata")
+    job = diagnose(*PLANTED, "Graph:api=nodes,sample_sleep=0.01,step_sleep=0.02,passes=2")
+    loader, own = job.loader("Batcher"), job.own_figures("Graph")
+    assert loader["wait_share"] == pytest.approx(own["wait_share"], abs=0.05)
+    assert (loader["batches"], loader["limit"]) == (40, "unknown")
+
+
+def test_an_iterator_that_is_kept_is_not_charged_with_another_loaders_loop():
+    need_modules("torch")
+    job = diagnose(sys.executable, PROGRAMS / "kept_iterator.py")
+    assert job.loader("Validation")["wait_share"] == pytest.approx(float(job.stdout), abs=0.05)
 
 
 def test_crowded_cores():

@@ -18,7 +18,8 @@ def test_a_storage_may_move_during_a_put_but_not_once_it_is_shared():
 
 def test_a_spawned_trainers_threads_get_their_own_arenas():
     need_modules("grain")
-    assert int(python(PROGRAMS / "spawned_trainer.py", prefix=RUN).stdout) >= 8
+    counts = python(PROGRAMS / "spawned_trainer.py", prefix=RUN).stdout.split()
+    assert [int(count) >= 8 for count in counts] == [True, True]
 
 
 SHARING = [

@@ -18,7 +18,7 @@ import ray
 import yaml
 
 from planting import explain, in_a_box, only
-from support import EBBTIDE, MIB, PATIENCE, ROOT, boxed, eventually, need, run, started
+from support import EBBTIDE, MIB, PATIENCE, ROOT, boxed, eventually, need, run, serving, started
 
 PROGRAMS = Path(__file__).with_name("programs")
 RAYLET = Path(ray.__file__).with_name("core") / "src/ray/raylet/raylet"
@@ -47,7 +47,7 @@ def test_a_soak_finds_no_wrong_byte_and_leaves_only_live_pages(environment, fold
     report = json.loads(output)
     assert report["ray"] == {"old-ray": "2.9.3", "middle-ray": "2.47.1", None: "2.61.0"}[folder]
     assert report["spilled_bytes"] and report["kills"] and report["has_jemalloc"]
-    assert STOOD_DOWN not in said
+    assert STOOD_DOWN not in said and "did nothing" not in said
 
 
 def test_a_full_dev_shm_is_rays_own_error_and_no_bus_error(environment):
@@ -98,6 +98,13 @@ def test_only_a_raylet_under_the_flag_is_touched():
     assert (
         "trims its store" in run(command, env={"RAY_plasma_physical_trim_enabled": "true"}).stderr
     )
+
+
+def test_the_flag_says_when_the_job_started_no_node(tmp_path):
+    with serving(tmp_path / "s"):
+        command = [EBBTIDE, "run", "--ray", "--retain", "1s", "--", sys.executable, "-c", ""]
+        said = run(command, env={"EBBTIDE_SOCKET": str(tmp_path / "s")}).stderr
+    assert said.count("--ray did nothing") == 1
 
 
 def kuberay_command(start):

@@ -3,9 +3,11 @@
 //! Copying an inherited page changes no figure that is cheap to read, but it does take a fault that
 //! adds nothing to the resident size. So the costly look waits until there have been many of those.
 
+use ebbtide::internal::page_bytes;
+
 use crate::figures::Figure;
 use crate::sheet::Sheet;
-use crate::usage::{Resident, cpu_time, minor_faults, now, page_bytes, private_bytes};
+use crate::usage::{Resident, cpu_time, minor_faults, now, private_bytes};
 
 const MIB: u64 = 1 << 20;
 /// More than an interpreter copies of itself.

@@ -1,5 +1,7 @@
 //! Timing the loop that reads a loader, and whoever makes its batches.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use crate::figures::Figure::{self, *};
 use crate::growth::Growth;
 use crate::post::{Claim, Label, LoaderLabel, Message, TRACE_VARIABLE, new_sheet, send};
@@ -20,6 +22,12 @@ const QUICK_SAMPLE_NANOS: u64 = 200_000;
 /// These are timed one by one in any case, which takes about a millisecond.
 const FIRST_SAMPLES: u64 = 1024;
 const FIRST_SUSPICION_BYTES: u64 = 16 << 20;
+
+/// A step this many times the usual, with this many batches of other loaders, is their loop.
+const INTERLUDE: u64 = 8;
+
+/// By all the loaders of this process.
+static BATCHES_TAKEN: AtomicU64 = AtomicU64::new(0);
 
 enum Role {
     Loader { number: u32 },
@@ -49,6 +57,8 @@ pub struct Meter {
     pass_began_at: u64,
     /// When the program took its last batch. `None` before the first of a pass, and after its end.
     step_began_at: Option<u64>,
+    /// `BATCHES_TAKEN` at that moment.
+    taken_before_step: u64,
     load_began_at: u64,
     collate_began_at: Option<u64>,
     slow_sample_time: u64,
@@ -86,6 +96,7 @@ impl Meter {
             is_suspicious: false,
             pass_began_at: 0,
             step_began_at: None,
+            taken_before_step: 0,
             load_began_at: 0,
             collate_began_at: None,
             slow_sample_time: 0,
@@ -115,8 +126,15 @@ impl Meter {
     /// The program asks for a batch. Returns the moment.
     pub fn begin_wait(&mut self) -> u64 {
         let now = now();
-        if let Some(from) = self.step_began_at {
+        if let Some(mut from) = self.step_began_at {
             let batch = self.sheet.get(Batches).saturating_sub(1);
+            // As for an iterator that is kept from one validation to the next.
+            if BATCHES_TAKEN.load(Relaxed) - self.taken_before_step >= INTERLUDE
+                && batch > 0
+                && now.saturating_sub(from) / INTERLUDE > self.usual_step_time()
+            {
+                from = now - self.usual_step_time();
+            }
             self.spend(LoopTime, Span { activity: Activity::Step, batch, from, to: now });
         }
         self.sheet.set(WaitingSince, now);
@@ -128,11 +146,14 @@ impl Meter {
         let is_waiting = self.sheet.get(WaitingSince) != 0;
         let Some(from) = self.step_began_at.filter(|_| !is_waiting) else { return false };
         // The iterator may have lain about since, so the last step counts as a usual one.
-        let steps_time = self.sheet.get(LoopTime).saturating_sub(self.sheet.get(WaitTime));
-        let usual_time = steps_time / self.sheet.get(Batches).saturating_sub(1).max(1);
-        self.step_began_at = Some(from.max(now().saturating_sub(usual_time)));
+        self.step_began_at = Some(from.max(now().saturating_sub(self.usual_step_time())));
         self.begin_wait();
         true
+    }
+
+    fn usual_step_time(&self) -> u64 {
+        let steps_time = self.sheet.get(LoopTime).saturating_sub(self.sheet.get(WaitTime));
+        steps_time / self.sheet.get(Batches).saturating_sub(1).max(1)
     }
 
     /// `activity` is `Start` for an iterator, `Wait` for a batch, and `Stop` for anything else.
@@ -150,6 +171,7 @@ impl Meter {
         }
         self.step_began_at = (activity == Activity::Wait).then_some(to);
         if activity == Activity::Wait {
+            self.taken_before_step = BATCHES_TAKEN.fetch_add(1, Relaxed) + 1;
             self.count_batch(to);
         } else if activity == Activity::Stop && self.is_edge_checkup_due(to) {
             self.check_up(true, false);

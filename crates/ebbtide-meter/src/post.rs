@@ -66,7 +66,7 @@ pub struct LoaderLabel {
     pub number: u32,
     /// Its data set, and the line that reads it.
     pub name: String,
-    /// `torch`, `torchdata` or `grain`.
+    /// `torch`, `torchdata`, `torchdata.nodes` or `grain`.
     pub framework: String,
     /// Zero in a job that has none.
     pub rank: u32,

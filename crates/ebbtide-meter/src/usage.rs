@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
+use ebbtide::internal::page_bytes;
 use ebbtide_memory::internal::{Cgroup, read_text};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -26,10 +27,6 @@ fn numbers(path: impl AsRef<Path>) -> Option<[u64; 3]> {
     let text = read_text(path.as_ref())?;
     let mut words = text.split_ascii_whitespace().map(|word| word.parse().ok());
     Some([words.next()??, words.next()??, words.next()??])
-}
-
-pub(crate) fn page_bytes() -> u64 {
-    rustix::param::page_size() as u64
 }
 
 /// A process's resident memory, with shared pages counted in full.

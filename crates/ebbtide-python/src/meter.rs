@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use ebbtide_meter::route::{self, Route};
 use ebbtide_meter::{Activity, LoaderLabel, lock_briefly, now, traffic};
 use pyo3::prelude::*;
-use pyo3::types::{PyIterator, PyList, PyString};
+use pyo3::types::{PyIterator, PyList, PyString, PyTuple, PyType};
 
 #[pyfunction]
 pub(crate) fn count_carried(nbytes: u64) {
@@ -53,6 +53,9 @@ pub(crate) fn end_sample() {
     }
 }
 
+/// Turns a loader's index into that of the data set which it is named after.
+type Renumber = Option<Py<PyAny>>;
+
 #[pyclass(module = "ebbtide._native", frozen)]
 pub(crate) struct Meter(Mutex<ebbtide_meter::Meter>);
 
@@ -62,9 +65,9 @@ impl Meter {
         lock_briefly(&self.0).map(|mut meter| work(&mut meter)).unwrap_or_default()
     }
 
-    fn note_sample(&self, index: &Bound<'_, PyAny>, time: u64, samples: u64) {
+    fn note_sample(&self, index: &Bound<'_, PyAny>, renumber: &Renumber, time: u64, samples: u64) {
         if self.with(|meter| meter.is_slow(time)) {
-            let index = spell(index);
+            let index = spell(index, renumber);
             self.with(|meter| meter.note_slow(index, time, samples));
         }
     }
@@ -91,6 +94,11 @@ impl Meter {
     #[staticmethod]
     fn for_worker(is_forked: bool) -> Option<Self> {
         ebbtide_meter::Meter::for_worker(is_forked).map(Mutex::new).map(Self)
+    }
+
+    /// A copy of an iterator has no meter.
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, Bound<'py, PyTuple>) {
+        (py.None().bind(py).get_type(), PyTuple::empty(py))
     }
 
     fn begin_pass(&self) {
@@ -134,12 +142,12 @@ impl Meter {
 
     /// With `whole`, the index or the indices of the batch, it is a candidate for the slowest.
     /// Returns whether memory has grown enough to look for the cause.
-    #[pyo3(signature = (samples, whole=None))]
-    fn end_load(&self, samples: u64, whole: Option<&Bound<'_, PyAny>>) -> bool {
+    #[pyo3(signature = (samples, whole=None, renumber=None))]
+    fn end_load(&self, samples: u64, whole: Option<&Bound<'_, PyAny>>, renumber: Renumber) -> bool {
         let (time, is_suspicious) =
             self.with(|meter| (meter.end_load(samples), meter.take_suspicion()));
         if let Some(index) = whole {
-            self.note_sample(index, time, samples);
+            self.note_sample(index, &renumber, time, samples);
         }
         is_suspicious
     }
@@ -173,9 +181,11 @@ impl Meter {
 }
 
 /// A list of indices goes by its first.
-fn spell(index: &Bound<'_, PyAny>) -> String {
+fn spell(index: &Bound<'_, PyAny>, renumber: &Renumber) -> String {
     let first = index.cast_exact::<PyList>().ok().and_then(|list| list.get_item(0).ok());
     let index = first.as_ref().unwrap_or(index);
+    let inner = renumber.as_ref().and_then(|call| call.bind(index.py()).call1((index,)).ok());
+    let index = inner.as_ref().unwrap_or(index);
     match index.extract::<i64>() {
         Ok(number) => number.to_string(),
         Err(_) => index.repr().map_or("?".into(), |text| text.to_string_lossy().into()),
@@ -187,14 +197,15 @@ fn spell(index: &Bound<'_, PyAny>) -> String {
 pub(crate) struct TimedIndices {
     meter: Py<Meter>,
     indices: Py<PyIterator>,
+    renumber: Renumber,
     last: Option<(Py<PyAny>, u64)>,
 }
 
 #[pymethods]
 impl TimedIndices {
     #[new]
-    fn new(meter: Py<Meter>, indices: &Bound<'_, PyList>) -> PyResult<Self> {
-        Ok(Self { meter, indices: indices.try_iter()?.unbind(), last: None })
+    fn new(meter: Py<Meter>, indices: &Bound<'_, PyList>, renumber: Renumber) -> PyResult<Self> {
+        Ok(Self { meter, indices: indices.try_iter()?.unbind(), renumber, last: None })
     }
 
     fn __iter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
@@ -204,7 +215,7 @@ impl TimedIndices {
     fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let now = now();
         if let Some((index, since)) = self.last.take() {
-            self.meter.get().note_sample(index.bind(py), now - since, 1);
+            self.meter.get().note_sample(index.bind(py), &self.renumber, now - since, 1);
         }
         let index = self.indices.bind(py).clone().next().transpose()?;
         self.last = index.as_ref().map(|index| (index.clone().unbind(), now));

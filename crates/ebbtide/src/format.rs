@@ -198,7 +198,7 @@ impl<'a> Layout<'a> {
 
     /// Checks everything, so that the data of an array is exactly as large as its shape says.
     /// `first` gives the object's first bytes, and is never asked for its data.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read_in_steps(len: usize, first: impl Fn(usize) -> &'a [u8]) -> Result<Self> {
         let damaged = || Error::Protocol("the object's header is damaged".into());
         let header =

@@ -93,7 +93,7 @@ pub mod internal {
     };
     pub use crate::sys::process::{ProcessId, run_detached};
     pub use crate::sys::{FileMapping, for_each_shared_mapping};
-    pub use crate::sys::{copy_into_object, copy_through_kernel, kernel_counts_pages};
+    pub use crate::sys::{copy_into_object, copy_through_kernel, kernel_counts_pages, page_bytes};
     pub use crate::table::{ObjectId, Stay};
     pub use crate::units::{parse_disk_size, parse_duration};
 }

@@ -51,10 +51,15 @@ def _variables(value: object) -> dict[str, Any]:
     """Nothing for what is best weighed as a whole."""
     if _is_a(value, _CODE) or str(type(value).__module__).startswith("pandas"):
         return {}
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
+    variables: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        variables.update(object.__getattribute__(value, "__dict__"))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    variables[name] = slot.__get__(value)
+    return variables
 
 
 def _attributes(datasets: list[object]) -> Iterator[tuple[str, Any]]:

@@ -2,17 +2,20 @@
 
 import multiprocessing
 
-_FRAMEWORKS = (
-    "concurrent.futures.",
-    "grain.",
-    "joblib.",
-    "multiprocessing.pool",
-    "torch.utils.data.",
-    "torchdata.",
-)
+_LOADERS = ("grain.", "torch.utils.data.", "torchdata.")
+_POOLS = ("concurrent.futures.", "joblib.", "multiprocessing.pool")
+
+
+def _is_started_by(packages: tuple[str, ...]) -> bool:
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    return str(getattr(target, "__module__", "")).startswith(packages)
 
 
 def is_worker() -> bool:
     """False for a trainer that was itself spawned, as by `torch.multiprocessing.spawn`."""
-    target = getattr(multiprocessing.current_process(), "_target", None)
-    return str(getattr(target, "__module__", "")).startswith(_FRAMEWORKS)
+    return _is_started_by(_LOADERS + _POOLS)
+
+
+def is_loaders_worker() -> bool:
+    """False for a pool's too, whose task may be a whole training run."""
+    return _is_started_by(_LOADERS)

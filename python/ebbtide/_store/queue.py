@@ -63,19 +63,20 @@ class Queue:
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Takes the oldest value. Raises `queue.Empty` if none comes in time."""
         # Kept to the end: a message's tickets last only while the queue does.
-        channel = self._open_channel()
+        channel, wait = self._open_channel(), _wait(block, timeout)
         if self._stalled and (arrival := self._take_stalled()):
-            return self._load(arrival)
-        message = channel.get(_wait(block, timeout))
+            return self._load(arrival, wait)
+        started = time.monotonic() if wait else 0.0
+        message = channel.get(wait)
         if message is None:
             raise queue.Empty
         value, is_arrival = message
-        return self._load(value) if is_arrival else value
+        return self._load(value, wait and _left(wait, started)) if is_arrival else value
 
-    def _load(self, arrival: Arrival) -> Any:
+    def _load(self, arrival: Arrival, wait: float | None) -> Any:
         lineage = forks.lineage
         try:
-            arrival.fetch()
+            arrival.fetch(wait)
         finally:
             if arrival.is_stalled:
                 self._stalled.append((lineage, arrival))

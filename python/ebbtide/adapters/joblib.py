@@ -49,15 +49,16 @@ class _LokyParcel(Parcel):
         if stock is None or type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None):
             return super().reduce(value, reducer)
         memmapping = sys.modules[_MEMMAPPING]
-        if not arrays.is_number(value.dtype) or memmapping._get_backing_memmap(value) is not None:
+        if value.dtype.hasobject or memmapping._get_backing_memmap(value) is not None:
             return NotImplemented
-        if stock is memmapping.reduce_array_memmap_backward:
-            return reducer(value, self)
-        if not isinstance(stock, memmapping.ArrayMemmapForwardReducer):
+        is_result = stock is memmapping.reduce_array_memmap_backward
+        if not (is_result or isinstance(stock, memmapping.ArrayMemmapForwardReducer)):
             return NotImplemented
-        if stock._max_nbytes is None or value.nbytes <= stock._max_nbytes:
-            return reducer(value, self)
-        if (reduced := self._share(stock, value)) is NotImplemented:
+        is_number = arrays.is_number(value.dtype)
+        if is_result or stock._max_nbytes is None or value.nbytes <= stock._max_nbytes:
+            return reducer(value, self) if is_number else NotImplemented
+        reduced = self._share(stock, value) if is_number else NotImplemented
+        if reduced is NotImplemented:
             notices.count_bypassed("joblib's own files carried large arguments", value.nbytes)
         return reduced
 

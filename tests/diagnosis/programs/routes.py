@@ -54,6 +54,12 @@ def memmap():
     joblib.Parallel(2, max_nbytes=1024, mmap_mode="c")([task])
 
 
+def dates():
+    import joblib
+
+    joblib.Parallel(2, max_nbytes=1024)([joblib.delayed(len)(np.zeros(MIB // 8, "M8[s]"))])
+
+
 def pause():
     input()
 

@@ -1,4 +1,4 @@
-"""Prints how many arenas eight threads get in a spawned process that has used Grain's threads."""
+"""Prints how many arenas eight threads get in spawned trainers that have used Grain's."""
 
 import ctypes
 import multiprocessing
@@ -34,8 +34,11 @@ def train():
     for step in ("start", "join"):
         for thread in threads:
             getattr(thread, step)()
-    print(count_arenas())
+    print(count_arenas(), flush=True)
 
 
 if __name__ == "__main__":
-    multiprocessing.get_context("spawn").Process(target=train).start()
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(1) as sweep:
+        sweep.apply(train)
+    context.Process(target=train).start()

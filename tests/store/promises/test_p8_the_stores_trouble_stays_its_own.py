@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -48,6 +49,22 @@ def test_a_call_ends_within_a_second_of_its_timeout(store, call):
             CALLS[call](store, 0.2)
         assert 0.2 <= time.monotonic() - began <= 1.2
     assert store.get("name", timeout=PATIENCE) == b"value"
+
+
+def test_a_queue_keeps_its_timeout_and_its_message_when_a_part_is_on_disk():
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
+        ebbtide.connect(limit="8MiB", spill_dir=folder) as store,
+    ):
+        queue = ebbtide.Queue(store=store)
+        for seed in range(4):
+            queue.put({"array": np.full(4 * MIB, seed, np.uint8)})
+        with stopped_keeper(store):
+            began = time.monotonic()
+            with pytest.raises(ebbtide.StoreGone, match="has not answered"):
+                queue.get(timeout=0.2)
+            assert time.monotonic() - began <= 1.2
+        assert [queue.get(timeout=PATIENCE)["array"][-1] for _ in range(4)] == [0, 1, 2, 3]
 
 
 def test_signals_do_not_prolong_a_wait(store):

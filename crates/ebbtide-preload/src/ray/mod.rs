@@ -17,14 +17,15 @@ use crate::sys::start::Start;
 
 /// `adaptive`, or for how many milliseconds freed memory stays warm.
 const RETENTION: &CStr = c"EBBTIDE_RAY";
+const WATCHER: &CStr = c"EBBTIDE_RUN";
 const OWN_TRIMMING: &CStr = c"RAY_plasma_physical_trim_enabled";
 
 pub(crate) fn attach_to_raylet(start: &Start) {
     if start.program_name() == b"raylet"
         && let Some(retention) = start.variable(RETENTION)
-        && let Err(doubt) = attach(start, retention)
     {
-        status::say(&doubt);
+        let _optional = start.variable(WATCHER).map(|name| status::announce(name.to_bytes()));
+        attach(start, retention).unwrap_or_else(|doubt| status::say(&doubt));
     }
 }
 

@@ -1,10 +1,11 @@
-//! What the raylet tells the world: a line when it stands down, and its figures for `explain`.
+//! What the raylet tells the world: that it has started, why it stands down, and its figures.
 
 use core::fmt::Write;
 
 use rustix::fd::{BorrowedFd, OwnedFd};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io;
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::doubt::Doubt;
 use crate::sys::text::Text;
@@ -26,6 +27,18 @@ impl Figures {
         let words = [self.inode, live_bytes, returned_bytes].map(u64::to_le_bytes);
         let _ = io::pwrite(&self.file, words.as_flattened(), 0);
     }
+}
+
+/// Tells the process that `run` left watching, which otherwise says that no node was started.
+pub(super) fn announce(watcher: &[u8]) -> io::Result<usize> {
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    net::sendto(
+        socket,
+        b"raylet",
+        SendFlags::DONTWAIT,
+        &SocketAddrUnix::new_abstract_name(watcher)?,
+    )
 }
 
 pub(super) fn say(doubt: &Doubt) {

@@ -1,6 +1,7 @@
 //! Messages for somebody else's pipe. A plain `pickle.loads` reads them, so only the sending side of
 //! a queue needs to know.
 
+use ebbtide::internal::page_bytes;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -22,10 +23,14 @@ const CLOSING: &[u8] = b"tR.";
 /// Below this, small parts together are quicker through the pipe.
 const WORTH_A_BUNDLE_BYTES: usize = 4096;
 /// A full pipe holds a fast sender back, and a ticket would not fill it. So each message is padded
-/// with one byte for this many that it stands for, and a pipe of 64 KiB holds 8 MiB.
-const BYTES_PER_PADDING: usize = 128;
-/// More than a pipe holds, so that the sender waits for the receiver, as it would without us.
-const MOST_PADDING_BYTES: usize = 64 * 1024;
+/// in proportion to what it stands for, and this much fills the pipe.
+const BYTES_PER_PIPE: usize = 8 << 20;
+const PAGES_PER_PIPE: usize = 16;
+
+/// At most all that a pipe holds, so that the sender waits for the receiver, as it would without us.
+fn padded_bytes(message_bytes: usize, page_bytes: usize) -> usize {
+    message_bytes.min(BYTES_PER_PIPE) * PAGES_PER_PIPE * page_bytes / BYTES_PER_PIPE
+}
 
 /// The message for `parts`, and the bytes that it stands for.
 ///
@@ -67,7 +72,7 @@ pub(crate) fn send<'py>(
     let length = index.bytes.to_le_bytes();
     let start = OPENING.len() + length.len();
     let end = start + index.bytes;
-    let padded = (piped_bytes / BYTES_PER_PADDING).min(MOST_PADDING_BYTES);
+    let padded = padded_bytes(piped_bytes, usize::try_from(page_bytes()).unwrap_or(4096));
     let pickle =
         PyBytes::new_with(py, (end + loads.len() + CLOSING.len()).max(padded), |pickle| {
             pickle[..start].copy_from_slice(&[OPENING, &length].concat());
@@ -94,6 +99,6 @@ pub(crate) fn receive<'py>(
         hooks.note_fallback.call1(py, (reason,))?;
     }
     arrival.join_store(py)?;
-    arrival.fetch(py)?;
+    arrival.fetch(py, None)?;
     arrival.unpickle(loads.as_ref().unwrap_or(hooks.loads.bind(py)))
 }

@@ -10,7 +10,7 @@ use super::envelope::{Envelope, Place, TicketBytes};
 use crate::errors::{OrRaise, damaged};
 use crate::hooks::hooks;
 use crate::memory::buffer::{Access, Buffer};
-use crate::waiting::{NO_WAIT, attempt};
+use crate::waiting::{Countdown, NO_WAIT, attempt, duration};
 use crate::{heap, parts, refs, sessions};
 
 /// A message that has left its queue, and whose parts are yet to be fetched.
@@ -115,15 +115,17 @@ impl Arrival {
 
 #[pymethods]
 impl Arrival {
-    /// May wait for the disk. After a failure, what was fetched is kept for another try.
-    pub(super) fn fetch(&mut self, py: Python<'_>) -> PyResult<()> {
+    /// May wait for the disk, and for a silent keeper until `timeout`. After a failure, what was
+    /// fetched is kept for another try.
+    pub(super) fn fetch(&mut self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let countdown = Countdown::new(duration("timeout", timeout)?);
         let missing: Vec<_> = self.tickets().skip(self.fetched.len()).copied().collect();
         self.is_stalled = true;
         for ticket in missing {
             let ticket = Ticket::from_bytes(&ticket).or_raise()?;
             let receive = |session: &Arc<Session>| match ticket.try_receive(session).transpose() {
                 Some(received) => Ok(received),
-                None => attempt(py, None, |deadline| ticket.receive(session, deadline)),
+                None => attempt(py, countdown.left(), |deadline| ticket.receive(session, deadline)),
             };
             let fetched = fetch_somehow(py, &self.envelope.locator, ticket, receive)?;
             let is_lost = match &fetched {

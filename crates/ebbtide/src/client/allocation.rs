@@ -81,7 +81,7 @@ impl Heap<'_> {
         };
         // Before the lock, so that a failure drops them after the lock.
         let object = Ref(Held::take(self.0, id, Hold::Ref).ok()?);
-        let mut block = Block { mapping, extent, held: Held::take(self.0, id, Hold::View).ok()? };
+        let mut block = Block::through(mapping, extent, Held::take(self.0, id, Hold::View).ok()?);
         // The lock keeps other senders and forks away.
         let mut parts = self.0.lock();
         let (exposures, arena) = parts.exposures_and_arena();

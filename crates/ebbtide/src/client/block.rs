@@ -14,9 +14,9 @@ use crate::table::Word;
 /// keeps them from being recycled, spilled or punched.
 #[derive(Clone, Debug)]
 pub(super) struct Block {
-    pub mapping: Arc<Mapping>,
-    /// In the arena, and within `mapping`.
+    /// In the arena, and within the mapping.
     pub extent: Range<u64>,
+    /// Has the mapping.
     pub held: Held,
 }
 
@@ -25,13 +25,25 @@ impl Block {
     #[inline(always)]
     pub(super) fn new(mut held: Held, side: Side) -> Result<Self> {
         let extent = held.extent()?;
-        Ok(Self { mapping: held.map(side, &extent)?, extent, held })
+        held.map(side, &extent)?;
+        Ok(Self { extent, held })
+    }
+
+    /// `mapping` covers `extent`.
+    pub(super) fn through(mapping: Arc<Mapping>, extent: Range<u64>, mut held: Held) -> Self {
+        held.mapping = Some(mapping);
+        Self { extent, held }
+    }
+
+    #[inline]
+    pub(super) fn mapping(&self) -> &Arc<Mapping> {
+        self.held.mapping.as_ref().unwrap_or_else(|| unreachable!("each constructor maps it"))
     }
 
     /// Valid for as long as `self` lives.
     #[inline]
     pub(super) fn as_ptr(&self) -> *mut [u8] {
-        self.mapping.slice(&self.extent)
+        self.mapping().slice(&self.extent)
     }
 
     #[inline]
@@ -46,7 +58,7 @@ impl Block {
     pub(super) fn words(&self, range: Range<usize>) -> &[Word] {
         let bytes = self.part(range);
         let start = bytes.cast::<Word>();
-        assert!(start.is_aligned() && self.mapping.is_writable(), "not a place for words");
+        assert!(start.is_aligned() && self.mapping().is_writable(), "not a place for words");
         // SAFETY: the range is mapped, backed, aligned and writable, and any bits are a valid atomic.
         unsafe { std::slice::from_raw_parts(start, bytes.len() / size_of::<Word>()) }
     }

@@ -166,7 +166,7 @@ impl RawDraft {
                 let files = session.files()?;
                 let shared = files.arena.get().and_then(|fd| Mapping::window(fd, pages, true));
                 let mapping = shared.context("map the draft (is `ulimit -v` set?)")?.into();
-                let mut block = Block { mapping, ..self.block.clone() };
+                let mut block = Block::through(mapping, extent.clone(), self.block.held.clone());
                 block.unpublished_mut(all.clone()).copy_from_slice(self.block.unchanging(all));
                 self.exposure = None;
                 self.block = block;

@@ -18,7 +18,7 @@ pub(super) struct Exposure {
 pub(super) fn pages_of(block: &Block) -> Option<ExposedPages> {
     let pages = block.extent.start..block.extent.end.next_multiple_of(sys::page_bytes());
     let has_own_pages = pages.start.is_multiple_of(sys::page_bytes());
-    has_own_pages.then(|| ExposedPages::new(block.mapping.clone(), pages))
+    has_own_pages.then(|| ExposedPages::new(block.mapping().clone(), pages))
 }
 
 impl Exposure {

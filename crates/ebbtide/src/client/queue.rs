@@ -168,22 +168,22 @@ impl Queue {
 
     /// Never blocks if the draft [`Self::is_link`].
     #[inline]
-    pub fn prepare(&self, mut draft: RawDraft, deadline: Deadline<'_>) -> Result<Message> {
-        let session = self.session();
-        let sealed = |draft: &mut RawDraft| -> Result<_> {
-            let (mut link, mut parts) = (draft.seal()?, session.lock());
+    pub fn prepare(&self, draft: RawDraft, deadline: Deadline<'_>) -> Result<Message> {
+        let (session, is_link) = (self.session(), Self::is_link(&draft));
+        let sealed = |draft: RawDraft| -> Result<_> {
+            let (mut link, mut parts) = (draft.into_ref()?, session.lock());
             link.0.confine(&mut parts);
             Ok((link, parts.lineage))
         };
-        let (link, lineage) = sealed(&mut draft)?;
+        let (link, lineage) = sealed(draft)?;
         let mut message = Message { link, tickets: Vec::with_capacity(2), lineage };
-        if !Self::is_link(&draft) {
+        if !is_link {
             let layout = Layout::new(Contents::Forward, Ticket::BYTES);
             let mut forward = RawDraft::reserve(session, &layout, Writer::Call, deadline)?;
             let ticket = self.scope.issue(&message.link, Stay::Anywhere, deadline)?;
             message.tickets.push(ticket);
             forward.data_mut().copy_from_slice(&ticket.to_bytes());
-            message.link = sealed(&mut forward)?.0;
+            message.link = sealed(forward)?.0;
         }
         message.tickets.push(self.scope.issue(&message.link, Stay::Anywhere, deadline)?);
         Ok(message)

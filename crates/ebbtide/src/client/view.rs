@@ -10,7 +10,7 @@ use crate::deadline::Deadline;
 use crate::format::{AlignedBytes, Array, Contents, Layout};
 use crate::guards::Guard;
 use crate::table::{Hold, ObjectId};
-use crate::{Error, Result};
+use crate::{Error, Result, sys};
 
 /// A whole object, header and all, that stays as it is for as long as this lives.
 #[derive(Clone, Debug)]
@@ -38,7 +38,8 @@ impl Object {
         let mut read =
             Self::fetch(view_of(session, object)?, Side::Readable, Room::Await, deadline)?;
         if let (Some(extent), Memory::Arena(block)) = (early, &mut read.0) {
-            (block.mapping, block.extent) = (session.map(Side::Readable, &extent)?, extent);
+            *block =
+                Block::through(session.map(Side::Readable, &extent)?, extent, block.held.clone());
         }
         Ok(read)
     }
@@ -74,9 +75,10 @@ impl Object {
         let mut block = Block::new(held, side)?;
         // If this process is also the sender, its own later writes may show in that mapping.
         if side == Side::Writable
+            && block.extent.start & (sys::page_bytes() - 1) == 0
             && block.held.session.lock().exposures.pages.contains_key(&block.extent.start)
         {
-            block.mapping = block.held.session.map(Side::Readable, &block.extent)?;
+            block.held.mapping = Some(block.held.session.map(Side::Readable, &block.extent)?);
         }
         Ok(Self(Memory::Arena(block)))
     }

@@ -41,7 +41,7 @@ impl Writable {
     /// Writes in place, for the one receiver of a message. `None` as above.
     pub fn owned(object: &Object) -> Option<Self> {
         Self::new(object, |block| {
-            block.mapping.is_writable().then(|| Exposure::new(block))?.map(Pages::InPlace)
+            block.mapping().is_writable().then(|| Exposure::new(block))?.map(Pages::InPlace)
         })
     }
 

@@ -26,7 +26,7 @@ pub(crate) use descriptor::{CheckedFd, FileId, open_file_of, read_exact_at};
 pub(crate) use file::{backed_bytes, create_memfd, has_data, punch};
 pub(crate) use huge_pages::{HUGE_PAGE_BYTES, huge_pages_may_work};
 pub(crate) use mapping::Mapping;
-pub(crate) use pages::page_bytes;
+pub use pages::page_bytes;
 pub(crate) use presence::{Presence, is_present};
 pub use shared_mappings::{FileMapping, for_each_shared_mapping};
 pub(crate) use spill_file::SpillFile;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// Before Linux 6.4, rustix reads this from a file in `/proc`, and panics in a process that has
 /// changed its user and may no longer open that.
 #[inline]
-pub(crate) fn page_bytes() -> u64 {
+pub fn page_bytes() -> u64 {
     static BYTES: AtomicU64 = AtomicU64::new(0);
     if BYTES.load(Relaxed) == 0 {
         // SAFETY: it takes no pointer, and cannot fail for this name.

@@ -7,6 +7,7 @@ import os
 import pickle
 from typing import Any
 
+import _ebbtide_hooks
 from ebbtide._errors import Error
 from ebbtide._native import Cache, Store
 from ebbtide._process import notices
@@ -99,6 +100,7 @@ class Link:
         root_pid = None if is_owner or store._id == self._first_store_id else self._owner_pid
         cache = Cache(store, self._key, self.name is not None, root_pid, self.limit_bytes)
         if is_owner:
+            _ebbtide_hooks.report("opened a cache")
             self._first_store_id = store._id
         if self._store is not None:
             self._store = cache.store

@@ -53,14 +53,20 @@ class _Cached:
     def _ebbtide_get(self, key: bytes, load: Load, count: Count = None) -> Any:
         return self._ebbtide_memo.get(key, load, count, self._ebbtide_transform)
 
+    def __copy__(self) -> Self:
+        source = copy.copy(self._ebbtide_source)
+        return self._ebbtide_fill(object.__new__(type(self)), source, self._ebbtide_transform)
+
     def __deepcopy__(self, copies: dict[int, Any]) -> Self:
-        """A copy of the source may be changed, so it has a cache of its own."""
         twin = copies[id(self)] = object.__new__(type(self))
-        source, transform, memo = self._ebbtide_parts()
-        copied = copy.deepcopy(source, copies)
-        if copied is not source:
+        return self._ebbtide_fill(twin, *copy.deepcopy(self._ebbtide_parts()[:2], copies))
+
+    def _ebbtide_fill(self, twin: Self, source: Any, transform: Transform | None) -> Self:
+        """A copy of the source may be changed, so it has a cache of its own."""
+        memo = self._ebbtide_memo
+        if source is not self._ebbtide_source:
             memo = Memo(memo.link.twin(), memo.label, memo.verifies)
-        twin.__setstate__((copied, copy.deepcopy(transform, copies), memo))
+        twin.__setstate__((source, transform, memo))
         return twin
 
     def cache_info(self) -> CacheInfo:
@@ -140,6 +146,8 @@ class CachedDataset(_Cached, Generic[Sample]):
         # Such as `__getitems__` and `__array__`, which frameworks prefer where they find them.
         if name.startswith(("__", "_ebbtide_")) or name in _FETCHERS:
             raise AttributeError(f"a cached data set has no {name!r}: samples come by index alone")
+        if name == "transform" and self._ebbtide_has_the_only_transform():
+            return self._ebbtide_transform
         found = getattr(self._ebbtide_source, name)
         is_method = inspect.ismethod(found) and found.__self__ is self._ebbtide_source
         return functools.partial(_call_method, self._ebbtide_source, name) if is_method else found
@@ -147,8 +155,25 @@ class CachedDataset(_Cached, Generic[Sample]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith(("__", "_ebbtide_")):
             super().__setattr__(name, value)
-        else:
+        elif name != "transform" or self._ebbtide_transform is None:
             setattr(self._ebbtide_source, name, value)
+        elif self._ebbtide_has_the_only_transform():
+            self._ebbtide_transform = _checked(value)
+        else:
+            raise InvalidInput(
+                "this data set has one transform before the cache and one after it, so setting "
+                ".transform is ambiguous. Call ebbtide.cached again, with the ones that you want."
+            )
+
+    def _ebbtide_has_the_only_transform(self) -> bool:
+        has_one = self._ebbtide_transform is not None
+        return has_one and getattr(self._ebbtide_source, "transform", None) is None
+
+
+def _checked(transform: Transform | None) -> Transform | None:
+    if transform is not None and not callable(transform):
+        raise InvalidInput(f"transform must be callable, and {transform!r:.200} is not")
+    return transform
 
 
 def _call_method(source: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -208,8 +233,7 @@ def cached(
             f"cannot cache a source of type {kind.__qualname__:.200}. Give a function that returns "
             "a sample, or a data set that can be indexed."
         )
-    if transform is not None and not callable(transform):
-        raise InvalidInput(f"transform must be callable, and {transform!r:.200} is not")
+    transform = _checked(transform)
     if name is not None and not (isinstance(name, str) and name):
         raise InvalidInput(f"name must be text that is not empty, and {name!r:.200} is not")
     if store is not None and not isinstance(store, Store):

@@ -22,7 +22,7 @@ def _share_one_heap(iterator: Any) -> None:
 
     @functools.wraps(stock_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        if roles.is_worker():
+        if roles.is_loaders_worker():
             _native.share_one_arena()
         stock_init(self, *args, **kwargs)
 

@@ -40,6 +40,10 @@ def patch_torchdata() -> None:
     partly("torchdata", "its loaders are not measured", measuring.patch_torchdata)
 
 
+def patch_nodes() -> None:
+    partly("torchdata", "its nodes are not measured", measuring.patch_nodes)
+
+
 def _mark_queues_of(iterator: Any) -> None:
     stock_init = iterator.__init__
 

@@ -120,8 +120,9 @@ pub(super) fn run(options: &Options, launcher: &Launcher) -> Result<(), Failure>
     let outputs = options.open_outputs()?;
     let has_files = outputs.files().next().is_some();
     let (has_shm, needs_python) = (options.shm, !options.shm && !options.ray);
-    let watching =
-        watcher::watch(&Orders { name: &name, job: &job, outputs, has_shm, needs_python });
+    let needs_raylet = options.ray;
+    let orders = Orders { name: &name, job: &job, outputs, has_shm, needs_python, needs_raylet };
+    let watching = watcher::watch(&orders);
     // Otherwise it is a courtesy, and no reason to hold the program back.
     if let Err(source) = watching
         && has_files

@@ -58,6 +58,7 @@ pub(super) struct Observer<'a> {
     store: Option<StoreWatch>,
     stock_ray: Option<StockRay>,
     trace: Option<Trace>,
+    has_cache: bool,
     has_program_warned: bool,
     has_warned: bool,
     next_report_at: Instant,
@@ -77,6 +78,7 @@ impl<'a> Observer<'a> {
             store: is_reporting.then(|| StoreWatch::start(job)),
             stock_ray: is_reporting.then(|| StockRay::watch(run)),
             trace: outputs.trace.as_ref().and_then(|file| file.try_clone().ok()).map(Trace::new),
+            has_cache: false,
             has_program_warned: false,
             has_warned: false,
             next_report_at: Instant::now(),
@@ -86,6 +88,7 @@ impl<'a> Observer<'a> {
     /// Takes a `Message`, or a line from `_ebbtide_hooks.report`.
     pub(super) fn take(&mut self, text: &str, sender: u32, file: Option<OwnedFd>) {
         self.processes.insert(sender);
+        self.has_cache |= text == "opened a cache";
         self.has_program_warned |= text == "warned of a fallback";
         if let Some(notice) = text.strip_prefix("notice ").and_then(|rest| rest.lines().next()) {
             let is_new = !self.notices.iter().any(|known| are_alike(known, notice));
@@ -199,7 +202,7 @@ impl<'a> Observer<'a> {
         let left_out = left_out.map(|count| format!("{count} more loaders were not measured"));
         let ray = self.stock_ray.as_ref().and_then(StockRay::advice);
         let (stats, mut loaders) = (has_ended.then(|| store.stats()).flatten(), self.diagnoses());
-        if stats.as_ref().is_none_or(|stats| stats.cache_hits == 0 && stats.cache_misses == 0) {
+        if !self.has_cache {
             loaders.iter_mut().for_each(Diagnosis::suggest_caching);
         }
         Some(Report {
@@ -207,6 +210,7 @@ impl<'a> Observer<'a> {
             carried: self.ledger.routes.carried(),
             other_routes,
             stats,
+            shared_stats: (has_ended && self.has_cache).then(StoreWatch::shared_stats).flatten(),
             notices: self.notices.iter().cloned().chain(left_out).chain(ray).collect(),
             loaders,
             kills: &self.kills,

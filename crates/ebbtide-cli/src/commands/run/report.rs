@@ -22,6 +22,8 @@ pub(super) struct Report<'a> {
     pub other_routes: Vec<(Route, Count)>,
     /// Of a private store that answers.
     pub stats: Option<Stats>,
+    /// Of a shared store that the job has a cache in.
+    pub shared_stats: Option<Stats>,
     pub notices: Vec<String>,
     pub loaders: Vec<Diagnosis>,
     pub kills: &'a [Kill],
@@ -42,7 +44,21 @@ impl Report<'_> {
         Some((1.0 - cold_bytes as f64 / self.carried.bytes as f64).max(0.0))
     }
 
+    /// Those of the store, if a cache in it has been used.
+    pub(super) fn cache_stats(&self) -> Option<&Stats> {
+        let stats = self.stats.as_ref().or(self.shared_stats.as_ref());
+        stats.filter(|stats| stats.cache_hits > 0 || stats.cache_misses > 0)
+    }
+
     fn to_json(&self) -> Value {
+        let cache = self.cache_stats().map(|stats| {
+            json!({
+                "peak_bytes": stats.cached_peak_bytes,
+                "hits": stats.cache_hits,
+                "misses": stats.cache_misses,
+                "is_shared": self.shared_stats.is_some(),
+            })
+        });
         let bypassed = self.other_routes.iter().map(|(route, count)| {
             json!({ "reason": reason(route), "batches": count.batches, "bytes": count.bytes })
         });
@@ -52,6 +68,7 @@ impl Report<'_> {
             "carried_bytes": self.carried.bytes,
             "peak_bytes": self.stats.as_ref().map(|stats| stats.peak_bytes),
             "warm_share": self.warm_share(),
+            "cache": cache,
             "bypassed": Value::from_iter(bypassed),
             "notices": self.notices,
             "loaders": Value::from_iter(self.loaders.iter().map(loader)),

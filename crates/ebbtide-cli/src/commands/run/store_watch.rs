@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ebbtide::Stats;
 use ebbtide::internal::{
-    Address, Deadline, Job, Reports, Session, observe_inventory, open_session,
+    Address, Deadline, Job, Reports, Session, observe_inventory, observe_stats, open_session,
 };
 
 use super::diagnosis::Holding;
@@ -47,10 +47,21 @@ impl StoreWatch {
 
     /// `None` for a shared store, and for one that does not answer.
     pub(super) fn stats(&self) -> Option<Stats> {
-        let began = Instant::now();
-        let is_late = || began.elapsed() > LAST_ANSWER_WITHIN;
-        Reports(self.own.as_ref()?).stats(Deadline::new(None, &is_late)).ok()
+        let own = self.own.as_ref()?;
+        ask_last(|deadline| Reports(own).stats(deadline))
     }
+
+    /// Those of all the jobs in a shared store.
+    pub(super) fn shared_stats() -> Option<Stats> {
+        let address = Job::chosen_address()?;
+        ask_last(|deadline| observe_stats(&address, deadline))
+    }
+}
+
+fn ask_last(ask: impl FnOnce(Deadline<'_>) -> ebbtide::Result<Stats>) -> Option<Stats> {
+    let began = Instant::now();
+    let is_late = || began.elapsed() > LAST_ANSWER_WITHIN;
+    ask(Deadline::new(None, &is_late)).ok()
 }
 
 fn follow(address: &Address, peaks: &Mutex<HashMap<u32, Holding>>) {

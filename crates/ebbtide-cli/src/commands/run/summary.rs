@@ -1,6 +1,6 @@
 //! The lines that end `run --summary`. They may hold any text.
 
-use ebbtide::{Size, Stats};
+use ebbtide::Size;
 use ebbtide_meter::SlowSample;
 use ebbtide_meter::route::Route;
 
@@ -22,7 +22,7 @@ pub(super) fn lines(report: &Report<'_>) -> Vec<String> {
         let warm = report.warm_share().map(warm).unwrap_or_default();
         lines.push(format!("peak memory {}{warm}", Size(peak_bytes)));
     }
-    lines.extend(report.stats.as_ref().and_then(cache_line));
+    lines.extend(cache_line(report));
     lines.extend(report.other_routes.iter().map(|(route, count)| {
         let way =
             if matches!(route, Route::Bypass(_)) { "missed the store" } else { "took the pipe" };
@@ -37,10 +37,12 @@ pub(super) fn lines(report: &Report<'_>) -> Vec<String> {
     lines
 }
 
-fn cache_line(stats: &Stats) -> Option<String> {
+fn cache_line(report: &Report<'_>) -> Option<String> {
+    let stats = report.cache_stats()?;
+    let whose = if report.shared_stats.is_some() { ", for all jobs of this store" } else { "" };
     let (rate, peak) = (hit_rate(stats)?, Size(stats.cached_peak_bytes));
     let (hits, misses) = (stats.cache_hits, stats.cache_misses);
-    Some(format!("cached up to {peak}; hit rate {rate}: {hits} hits, {misses} misses"))
+    Some(format!("cached up to {peak}; hit rate {rate}: {hits} hits, {misses} misses{whose}"))
 }
 
 fn count_text(Count { batches, bytes }: Count) -> String {

@@ -31,6 +31,7 @@ pub(super) struct Orders<'a> {
     pub has_shm: bool,
     /// Whether the job gains nothing unless a Python attaches.
     pub needs_python: bool,
+    pub needs_raylet: bool,
 }
 
 struct Watcher<'a> {
@@ -40,6 +41,7 @@ struct Watcher<'a> {
     observer: Observer<'a>,
     filling: Option<Filling>,
     awaits_attachment: bool,
+    awaits_raylet: bool,
     attachment_due_at: Option<Instant>,
 }
 
@@ -60,6 +62,7 @@ pub(super) fn watch(orders: &Orders<'_>) -> io::Result<()> {
             observer: Observer::new(&orders.outputs, orders.job, orders.name),
             filling,
             awaits_attachment: orders.needs_python,
+            awaits_raylet: orders.needs_raylet,
             attachment_due_at: is_main.then(|| Instant::now() + GRACE),
         };
         watcher.follow();
@@ -98,6 +101,10 @@ impl Watcher<'_> {
                  ran without the store. {ADVICE}"
             ));
         }
+        if self.awaits_raylet {
+            say("--ray did nothing, since the command started no Ray node. For a cluster that is \
+                 already running, put `ebbtide run --ray --` before each node's `ray start`.");
+        }
         self.observer.finish();
         farewell.inspect(|letter| self.mailbox.answer(letter, b"!"));
     }
@@ -113,6 +120,7 @@ impl Watcher<'_> {
                 QUESTION => mailbox.answer(&letter, b"[]"),
                 "exiting" if letter.pid == self.program.pid => return Some(letter),
                 "exiting" => mailbox.answer(&letter, b"!"),
+                "raylet" if letter.is_from_job => self.awaits_raylet = false,
                 text if letter.is_from_job => {
                     self.awaits_attachment = false;
                     self.observer.take(text, letter.pid, letter.file);

@@ -23,8 +23,8 @@ pub(crate) struct Held {
     /// The lineage of the process, if this belongs to a call that is under way. A forked child
     /// never finishes such a call, and so does not inherit the hold.
     confined_to: Option<u32>,
-    /// For a view: a mapping of the block, if the session had one when it was taken.
-    mapping: Option<Arc<Mapping>>,
+    /// For a view: a mapping of the block, if the session had one when it was taken, or since `map`.
+    pub mapping: Option<Arc<Mapping>>,
 }
 
 impl Held {
@@ -157,7 +157,9 @@ impl Held {
         self.session.slot(self.id)?.seal(parts.member_id()?);
         parts.holdings.entry(self.id.slot()).add(Hold::Ref);
         self.release(&mut parts);
-        (self.hold, self.confined_to) = (Hold::Ref, None);
+        parts.mappings.give_back(&mut self.mapping);
+        drop(parts);
+        (self.hold, self.confined_to, self.mapping) = (Hold::Ref, None, None);
         Ok(())
     }
 
@@ -171,13 +173,13 @@ impl Held {
         is_sound.then_some(extent).ok_or_else(Error::table_damaged)
     }
 
-    /// A mapping of `extent`. `side` is the one that the hold was taken for.
+    /// Makes `mapping` cover `extent`. `side` is the one that the hold was taken for.
     #[inline(always)]
-    pub(crate) fn map(&mut self, side: Side, extent: &Range<u64>) -> Result<Arc<Mapping>> {
-        match self.mapping.take().filter(|mapping| mapping.covers(extent)) {
-            Some(mapping) => Ok(mapping),
-            None => self.session.map(side, extent),
+    pub(crate) fn map(&mut self, side: Side, extent: &Range<u64>) -> Result<()> {
+        if !self.mapping.as_ref().is_some_and(|mapping| mapping.covers(extent)) {
+            self.mapping = Some(self.session.map(side, extent)?);
         }
+        Ok(())
     }
 
     /// Only under a view does `false` stay so.
@@ -221,13 +223,17 @@ impl Held {
 
 impl Clone for Held {
     fn clone(&self) -> Self {
-        Self::count(&self.session, &mut self.session.lock(), self.id, self.hold)
+        let mut held = Self::count(&self.session, &mut self.session.lock(), self.id, self.hold);
+        held.mapping.clone_from(&self.mapping);
+        held
     }
 }
 
 impl Drop for Held {
     #[inline]
     fn drop(&mut self) {
-        self.release(&mut self.session.lock());
+        let mut parts = self.session.lock();
+        self.release(&mut parts);
+        parts.mappings.give_back(&mut self.mapping);
     }
 }

@@ -47,15 +47,24 @@ pub(super) struct Holdings {
     confined: Vec<(u32, Hold)>,
 }
 
+#[cold]
+fn new_chunk() -> Box<[Holding; CHUNK_SLOTS]> {
+    Box::new([Holding::default(); CHUNK_SLOTS])
+}
+
 impl Holdings {
-    #[inline]
+    #[inline(always)]
     pub(super) fn entry(&mut self, slot: u32) -> &mut Holding {
         let (chunk, position) = (slot as usize / CHUNK_SLOTS, slot as usize % CHUNK_SLOTS);
         if chunk >= self.chunks.len() {
-            self.chunks.resize_with(chunk + 1, || None);
+            self.grow_to(chunk);
         }
-        &mut self.chunks[chunk].get_or_insert_with(|| Box::new([Holding::default(); CHUNK_SLOTS]))
-            [position]
+        &mut self.chunks[chunk].get_or_insert_with(new_chunk)[position]
+    }
+
+    #[cold]
+    fn grow_to(&mut self, chunk: usize) {
+        self.chunks.resize_with(chunk + 1, || None);
     }
 
     #[inline]

@@ -29,6 +29,8 @@ pub(crate) enum Side {
 #[derive(Debug, Default)]
 struct Windows {
     from_start: Option<Arc<Mapping>>,
+    /// A count on `from_start` that a block has given back. Reusing it spares two atomic updates.
+    spare: Option<Arc<Mapping>>,
     /// By start and end. Small blocks share them.
     others: BTreeMap<(u64, u64), Weak<Mapping>>,
     /// Keeps the newest of `others`, if it is small.
@@ -45,11 +47,25 @@ fn whole_huge_pages(range: &Range<u64>) -> (u64, u64) {
 
 impl Mappings {
     #[inline]
-    pub(super) fn find(&self, side: Side, range: &Range<u64>) -> Option<Arc<Mapping>> {
-        let windows = &self.0[side as usize];
+    pub(super) fn find(&mut self, side: Side, range: &Range<u64>) -> Option<Arc<Mapping>> {
+        let windows = &mut self.0[side as usize];
         match &windows.from_start {
-            Some(mapping) if range.end <= mapping.range().end => Some(mapping.clone()),
+            Some(mapping) if range.end <= mapping.range().end => {
+                Some(windows.spare.take().unwrap_or_else(|| mapping.clone()))
+            }
             _ => windows.others.get(&whole_huge_pages(range))?.upgrade(),
+        }
+    }
+
+    /// Takes `mapping` if it can serve the next `find`.
+    #[inline]
+    pub(super) fn give_back(&mut self, mapping: &mut Option<Arc<Mapping>>) {
+        for Windows { from_start, spare, .. } in &mut self.0 {
+            if let (Some(current), Some(given), None) = (&from_start, &mapping, &spare)
+                && Arc::ptr_eq(current, given)
+            {
+                *spare = mapping.take();
+            }
         }
     }
 
@@ -62,6 +78,7 @@ impl Mappings {
         arena_bytes: u64,
     ) -> io::Result<Arc<Mapping>> {
         let windows = &mut self.0[side as usize];
+        windows.spare = None;
         let idle_bytes = getrlimit(Resource::As).current.map_or(u64::MAX, |b| b / PARTS_OF_LIMIT);
         let map = |range| Mapping::window(arena, range, side == Side::Writable).map(Arc::new);
         let end = range.end.next_power_of_two().max(FIRST_BYTES).min(arena_bytes);
@@ -82,6 +99,7 @@ impl Mappings {
     /// For a mapping that has pages whose writes would reach nobody. No new block will use it.
     pub(super) fn discard(&mut self, spoilt: &Arc<Mapping>) {
         let windows = &mut self.0[Side::Writable as usize];
+        windows.spare = None;
         windows.from_start.take_if(|mapping| Arc::ptr_eq(mapping, spoilt));
         windows.newest.take_if(|mapping| Arc::ptr_eq(mapping, spoilt));
         windows.others.retain(|_, mapping| mapping.as_ptr() != Arc::as_ptr(spoilt));

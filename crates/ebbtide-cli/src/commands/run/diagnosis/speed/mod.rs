@@ -226,6 +226,11 @@ impl<'a> Case<'a> {
     /// The program waits for batch after batch.
     fn slow_work(&self) -> Advice {
         let loader = self.loader;
+        if loader.label.framework == "torchdata.nodes" {
+            let text =
+                "Its nodes are not timed. If one of them maps samples, give it more workers.";
+            return (Limit::Unknown, text.into());
+        }
         let enough = (self.workers.max(1.0) / (1.0 - self.steady_wait_share()).max(0.01)).ceil();
         let is_at_quota = self.cores_used >= USED_UP * self.cores;
         if loader.label.workers == 0 {
