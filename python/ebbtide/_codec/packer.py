@@ -77,9 +77,9 @@ class Packer:
         """Whether a buffer that a class hands over by protocol 5 becomes a part."""
         return True
 
-    def staged(self, data: bytes) -> Any:
-        """For bytes that were made only to become a part: they, or a copy where they are going."""
-        return data
+    def room(self, nbytes: int) -> Any:
+        """Memory to fill, and then to make a part."""
+        return bytearray(nbytes)
 
     def part(self, source: Any) -> pickle.PickleBuffer:
         """Pickle this once, and it unpickles as the part that `source` has become."""

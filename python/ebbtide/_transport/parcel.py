@@ -74,14 +74,10 @@ class Parcel(Message):
         self.min_array_bytes = 0 if lane.keeps_pipe_empty else SMALL_BYTES
         self.imitated_protocol = pickle.DEFAULT_PROTOCOL if protocol is None else protocol
 
-    def staged(self, data: bytes) -> Any:
-        """Now they are in the processor's cache, and the next can take their place on the heap."""
+    def room(self, nbytes: int) -> Any:
         # What is reserved does not fill the pipe, so only where a loader bounds what is under way.
-        is_worthwhile = self.takes_tensors and len(data) >= LARGE_BYTES
-        if not (is_worthwhile and (buffer := self.lane.reserve(len(data)))):
-            return data
-        memoryview(buffer)[:] = data
-        return buffer
+        is_worthwhile = self.takes_tensors and nbytes >= LARGE_BYTES
+        return (is_worthwhile and self.lane.reserve(nbytes)) or bytearray(nbytes)
 
     def pack(self, value: object) -> bytes:
         return _send(self.lane, table.split(value, self, self.make_pickler), self.loads)
