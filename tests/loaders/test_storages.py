@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE, need_modules, python
+from support import EBBTIDE, boxed, need_modules, python
 
 PROGRAMS = Path(__file__).with_name("programs")
 RUN = [EBBTIDE, "run", "--"]
@@ -27,12 +27,13 @@ SHARING = [
     "they_stay_shared_wherever_they_go",
     "a_kept_one_does_not_hold_the_others",
     "a_third_holder_keeps_its_bytes",
+    "names_give_way_in_a_full_dev_shm",
 ]
 
 
 @functools.cache
 def shared_on_queues():
-    return python(PROGRAMS / "shared_on_queues.py", *SHARING, prefix=RUN)
+    return python(PROGRAMS / "shared_on_queues.py", *SHARING, prefix=[*boxed("64m"), *RUN])
 
 
 @pytest.mark.parametrize("name", SHARING)

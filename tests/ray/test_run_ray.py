@@ -51,6 +51,7 @@ def test_a_soak_finds_no_wrong_byte_and_leaves_only_live_pages(environment, fold
 
 
 def test_a_full_dev_shm_is_rays_own_error_and_no_bus_error(environment):
+    need(shutil.which("strace"), "strace")
     assert under_ray("crowded_out.py", env=environment, shm="200m")[0] == "right"
 
 

@@ -106,6 +106,24 @@ def a_third_holder_keeps_its_bytes():
         assert (sums.get(), keeper.apply(keep, [None])) == (5000, 10_000)
 
 
+def names_give_way_in_a_full_dev_shm():
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    queue = FORK.SimpleQueue()
+    sender = FORK.Process(target=queue.put, args=[filled(7)])
+    sender.start()
+    sender.join()
+    assert queue.get().tolist() == [7, 7, 7]
+    sizes = [MIB // 4] * 100 + [3 * MIB, 20 * MIB]
+    with FORK.Pool(2) as pool:
+        kept = pool.starmap_async(filled, enumerate(sizes), 1).get(60)
+        kept.append(filled(len(kept), 20 * MIB).share_memory_())
+        pool.map_async(add_one, kept, 1).get(60)
+    assert all(tensor.eq(n + 1).all() for n, tensor in enumerate(kept))
+    before = slab_bytes()
+    filled(0, MIB).share_memory_()
+    assert slab_bytes() < before + MIB
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in sys.argv[1:]:

@@ -26,6 +26,8 @@ enum State {
         fixed_ms: Option<Millis>,
     },
     Acting(Box<Store>),
+    /// Stood down, but the kernel has had no room for these pages, which stock would have kept.
+    Owing(Mapping, Vec<Extent>),
     Stock,
 }
 
@@ -53,11 +55,27 @@ impl State {
     fn store(&mut self) -> Option<&mut Store> {
         if let Self::Acting(store) = self { Some(store) } else { None }
     }
+
+    /// Backs what it can of the pages that are owed, and says whether none is left.
+    fn repay(&mut self) -> bool {
+        let Self::Owing(mapping, holes) = self else { return true };
+        while let Some(hole) = holes.pop() {
+            if store_file::back(mapping, hole.clone(), drop).is_err() {
+                holes.push(hole);
+                return false;
+            }
+        }
+        *self = Self::Stock;
+        true
+    }
 }
 
 /// `None` sends Ray down its own path for a full store: it evicts, spills, and asks again.
 fn allocate(allocator: &Allocator, request: Request) -> Option<Allocation> {
     let mut state = wait_while(STATE.lock(), |pages| pages.may_meet_punch(request.bytes as u64));
+    if !state.repay() {
+        return None;
+    }
     let allocation = match state.store().filter(|store| store.pages.has_returned()) {
         Some(store) => {
             bus_error::allocate(allocator, request, &store.mapping).unwrap_or_else(|_| {
@@ -67,13 +85,10 @@ fn allocate(allocator: &Allocator, request: Request) -> Option<Allocation> {
         }
         None => allocator.allocate(request),
     }?;
-    match admit(&mut state, allocator, &allocation) {
-        Ok(true) => {}
-        Ok(false) => {
-            allocator.free(allocation);
-            return None;
-        }
-        Err(doubt) => stand_down(state, &doubt),
+    let admitted = admit(&mut state, allocator, &allocation);
+    if !admitted.unwrap_or_else(|doubt| stand_down(state, &doubt)) {
+        allocator.free(allocation);
+        return None;
     }
     Some(allocation)
 }
@@ -133,15 +148,17 @@ fn wait_while(mut state: Locked, must_wait: impl Fn(&Pages) -> bool) -> Locked {
     state
 }
 
-/// Leaves the store as a stock Ray would have it, with every page that it ever touched.
-fn stand_down(state: Locked, doubt: &Doubt) {
+/// Leaves the store as a stock Ray would have it, with every page that it ever touched. Says
+/// whether those are all backed yet.
+fn stand_down(state: Locked, doubt: &Doubt) -> bool {
     let mut state = wait_while(state, Pages::is_punching);
-    if let Some(Store { mapping, pages, .. }) = state.store() {
-        let _ = pages.holes().try_for_each(|hole| store_file::back(mapping, hole, drop));
-    }
-    if !matches!(core::mem::replace(&mut *state, State::Stock), State::Stock) {
-        status::say(doubt);
-    }
+    *state = match &*state {
+        State::Acting(store) => State::Owing(store.mapping, store.pages.holes().collect()),
+        State::Waiting { .. } => State::Stock,
+        State::Owing(..) | State::Stock => return state.repay(),
+    };
+    status::say(doubt);
+    state.repay()
 }
 
 fn sweep() {

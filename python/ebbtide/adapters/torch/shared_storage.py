@@ -5,6 +5,7 @@ its last descriptor. torch passes them between processes exactly as it does its 
 """
 
 import contextlib
+import errno
 import functools
 import os
 import sys
@@ -20,6 +21,7 @@ from ebbtide.adapters.torch import slabs
 _NEEDED = ("_new_shared_fd_cpu", "_new_using_fd_cpu", "_share_fd_cpu_")
 
 _moving = threading.RLock()
+_has_dev_shm_filled = False
 
 
 def _reset_lock() -> None:
@@ -71,6 +73,23 @@ def patch(storage_type: Any) -> None:
         note_partial("torch", "share_memory_() needs /dev/shm", is_known=is_old)
 
 
+def _share_by_name(storage: Any) -> None:
+    """`file_system` makes files that outlast their sender, so it has its way while there is room.
+
+    It gets no second try, because torch leaks a descriptor with each failure.
+    """
+    global _has_dev_shm_filled
+    if not _has_dev_shm_filled:
+        try:
+            storage._share_filename_cpu_()
+            return
+        except RuntimeError as error:
+            if f"({errno.ENOSPC})" not in str(error):
+                raise
+            _has_dev_shm_filled = True
+    slabs.move_in(storage)
+
+
 def _share_in_slabs(storage_type: Any) -> None:
     torch = sys.modules["torch"]
     stock_reduce = ForkingPickler._extra_reducers.get(storage_type)
@@ -78,21 +97,23 @@ def _share_in_slabs(storage_type: Any) -> None:
     if getattr(stock_reduce, "__module__", "") != "torch.multiprocessing.reductions":
         return
 
-    def fits_a_slab(storage: Any) -> bool:
-        return (
-            storage.device.type == "cpu"
-            and 0 < storage.nbytes() <= slabs.MOST_STORAGE_BYTES
-            and not stock_is_shared(storage)
-            # Its files cost no descriptor, and outlast their sender.
-            and torch.multiprocessing.get_sharing_strategy() != "file_system"
-        )
+    def is_private(storage: Any) -> bool:
+        return storage.device.type == "cpu" and storage.nbytes() > 0 and not is_shared(storage)
+
+    def shares_by_name() -> bool:
+        return bool(torch.multiprocessing.get_sharing_strategy() == "file_system")
 
     def reduce(storage: Any) -> Any:
+        with _moving:
+            if not is_private(storage):
+                pass
+            elif shares_by_name():
+                _share_by_name(storage)
+            elif sending.lane is not None and storage.nbytes() <= slabs.MOST_STORAGE_BYTES:
+                # Short of address space or descriptors, torch's own way may still do.
+                with contextlib.suppress(OSError, RuntimeError):
+                    slabs.move_in(storage)
         extent = slabs.extent_of(storage)
-        if extent is None and sending.lane is not None:
-            # Short of address space or descriptors, torch's own way may still do.
-            with _moving, contextlib.suppress(OSError, RuntimeError):
-                extent = slabs.move_in(storage) if fits_a_slab(storage) else None
         return extent.reduce() if extent else stock_reduce(storage)
 
     def is_shared(self: Any) -> bool:
@@ -101,6 +122,8 @@ def _share_in_slabs(storage_type: Any) -> None:
     @functools.wraps(stock_share_memory)
     def share_memory_(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _moving:
+            if is_private(self) and shares_by_name():
+                _share_by_name(self)
             return self if slabs.extent_of(self) else stock_share_memory(self, *args, **kwargs)
 
     storage_type.is_shared, storage_type.share_memory_ = is_shared, share_memory_

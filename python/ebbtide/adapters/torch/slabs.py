@@ -92,7 +92,7 @@ class Extent:
             flags = self._slab.bytes[2 * self._number :][:2]
             flags[self._flag] = 1
             # Should each miss the other's flag, the pages only go back later.
-            if flags.all():
+            if flags.all() or not self._is_sent:
                 _madvise(self.address, _whole_pages(self._nbytes), mmap.MADV_REMOVE)
 
 
@@ -121,13 +121,14 @@ def _new_extent(nbytes: int) -> Extent:
     global _filling
     slab, room = _filling, _whole_pages(nbytes)
     if slab is None or slab.count == _MOST_EXTENTS or slab.end + room > len(slab.bytes):
-        slab_bytes = mmap.PAGESIZE + min(_MOST_EXTENTS * room, _MOST_SLAB_BYTES)
+        slab_bytes = mmap.PAGESIZE + max(room, min(_MOST_EXTENTS * room, _MOST_SLAB_BYTES))
         fd = memfd.create("torch-shared")
         try:
             os.ftruncate(fd, slab_bytes)
-            slab = _filling = _Slab(fd, slab_bytes)
+            slab = _Slab(fd, slab_bytes)
         finally:
             os.close(fd)
+        _filling = slab if room < _MOST_SLAB_BYTES else _filling
     extent = Extent(slab, slab.count, slab.end, nbytes, _SENDER)
     slab.count, slab.end = slab.count + 1, slab.end + room
     return extent
