@@ -54,8 +54,21 @@ def generated_calls():
 SAMPLES = [torch.full((100 + n, 100), float(n)) for n in range(8)]
 
 
+def as_pytorch_geometric_does():
+    first = SAMPLES[0]
+    storage = first.untyped_storage()._new_shared(sum(sample.nbytes for sample in SAMPLES))
+    return torch.cat(SAMPLES, out=first.new(storage).resize_(sum(map(len, SAMPLES)), 100))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
 def where_they_are_built(_):
     built = [
+        torch.utils.data.default_collate([SAMPLES[0]] * 8),
+        torch.utils.data.default_collate([SAMPLES[0].as_subclass(Marked)] * 8),
+        as_pytorch_geometric_does(),
         torch.cat(SAMPLES),
         torch.stack([SAMPLES[0]] * 8, 1),
         pad_sequence(SAMPLES),

@@ -40,8 +40,11 @@ def _size_if_usual(samples: Any) -> int:
 
 def _empty_with_room(lane: Lane, nbytes: int, like: Any) -> Any:
     """A tensor with no elements, so that torch gives it the shape and strides of its result."""
-    buffer = lane.reserve(nbytes) if nbytes else None
-    return buffer and like.new_empty(0).set_(storages.storage_over(buffer), 0, (0,))
+    if not nbytes or (buffer := lane.reserve(nbytes)) is None:
+        return None
+    storage = storages.storage_over(buffer)
+    storage._ebbtide_stands_for_heap = True
+    return like.new_empty(0).set_(storage, 0, (0,))
 
 
 def _cat(lane: Lane, stock: Any, /, tensors: Any, dim: int = 0) -> Any:
@@ -149,12 +152,12 @@ class _Redirect:
 
 
 def _move_to_heap(tensor: Any) -> None:
-    """Only there can a storage grow."""
+    """Only there can a storage grow. One that stock would have made shared need not."""
     torch = sys.modules["torch"]
     if isinstance(tensor, torch.Tensor):
         with torch._C.DisableTorchFunction():
             storage = tensor.untyped_storage() if tensors.is_plain(tensor) else None
-        if getattr(storages.buffer_of(storage), "is_reserved", False):
+        if hasattr(storage, "_ebbtide_stands_for_heap") and storages.buffer_of(storage):
             storage._swap_data_ptr_(storage.clone())  # type: ignore[union-attr]
 
 
