@@ -101,6 +101,8 @@ def attach() -> None:
     if _program == str(os.getpid()):
         import atexit
 
+        # A virtual environment's `.pth` files can run twice, and only one farewell is answered.
+        atexit.unregister(_await_watcher)
         atexit.register(_await_watcher)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import sys
 import uuid
 
@@ -184,6 +185,18 @@ def test_it_does_not_wait_for_the_exit_where_the_container_ends_with_the_program
     with started([*boxed(), *RUN, "cat"]) as job:
         assert NOTICE in job.stderr.readline()
         assert job.communicate(timeout=PATIENCE) == ("", "")
+
+
+def test_a_program_that_attached_twice_waits_for_one_answer_at_its_exit():
+    name = uuid.uuid4().hex
+    attach_again = "import _ebbtide_hooks; _ebbtide_hooks.attach()"
+    as_program = ["sh", "-c", f'EBBTIDE_RUN={name} EBBTIDE_PROGRAM=$$ exec "$@"', "sh"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as watcher:
+        watcher.bind(f"\0{name}")
+        python(attach_again, prefix=as_program)
+        watcher.shutdown(socket.SHUT_RD)
+        letters = list(iter(lambda: watcher.recv(64), b""))
+    assert letters.count(b"exiting") == 1
 
 
 def test_a_program_that_uses_the_store_from_rust_counts_as_attached():
