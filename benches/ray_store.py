@@ -12,7 +12,7 @@ from harness import MIB, heading, row, size_text, time_text
 
 WORKLOADS = Path(__file__).with_name("workloads")
 UNDER_RAY = [str(Path(sys.executable).with_name("ebbtide")), "run", "--ray", "--"]
-ROUNDS = 4
+ROUNDS = int(os.environ.get("ROUNDS", 4))
 
 Figures = dict[str, float]
 
