@@ -38,6 +38,7 @@ PATCHES = {
 
 # The pid of the program that `ebbtide run` became.
 _program = os.environ.get(PROGRAM_VARIABLE)
+_is_attached = False
 
 
 def _patch(name: str, module: ModuleType) -> None:
@@ -96,13 +97,16 @@ def install() -> None:
 
 def attach() -> None:
     """Installs the hooks, and tells `ebbtide run` that it has reached a Python."""
+    global _is_attached
+    # A virtual environment's `.pth` files can run twice, and only one farewell is answered.
+    if _is_attached:
+        return
+    _is_attached = True
     install()
     report("attached")
     if _program == str(os.getpid()):
         import atexit
 
-        # A virtual environment's `.pth` files can run twice, and only one farewell is answered.
-        atexit.unregister(_await_watcher)
         atexit.register(_await_watcher)
 
 
