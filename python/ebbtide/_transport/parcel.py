@@ -23,9 +23,6 @@ _EXPORTERS = ("numpy", "pyarrow")
 
 _FORKING_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers
 _ALL_REDUCERS = _FORKING_REDUCERS, copyreg.dispatch_table
-# Its messages are bare records, each as plain as its fields.
-_EXECUTOR = "concurrent.futures.process"
-_EXECUTOR_MESSAGES = "_CallItem", "_ResultItem"
 
 
 class Message(Packer):
@@ -103,9 +100,7 @@ def is_built_in(value: object) -> bool:
 
 
 def dumps(lane: Lane, value: object, protocol: int | None = None) -> bytes:
-    kind = type(value)
-    is_record = kind.__name__ in _EXECUTOR_MESSAGES and kind.__module__ == _EXECUTOR
-    arrays = _native.count_plain_arrays(vars(value) if is_record else value, _ALL_REDUCERS)
+    arrays = _native.count_plain_arrays(value, _ALL_REDUCERS)
     if arrays == 0:
         return pickle.dumps(value, protocol)
     if arrays is None or lane.keeps_pipe_empty:
