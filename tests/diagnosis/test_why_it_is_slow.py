@@ -23,6 +23,7 @@ def test_torchs_loaders():
         "Cold": ("passes=4,batches=4,start_sleep=0.3,step_sleep=0.02", "starting", "persistent"),
         "Uneven": ("workers=4,slow_index=45,slow_sleep=1", "uneven_samples", "slowest samples"),
         "Sampled": ("sampler_sleep=0.01,step_sleep=0.02", "receiving", "sampler"),
+        "Hiccup": ("sampler_sleep=0.02,slow_index=45,slow_sleep=0.1", "receiving", "sampler"),
         "Left": ("sample_sleep=0.02,step_sleep=0.04,ending=break", "storage", "storage"),
         "Padded": ("collate_sleep=0.04,sample_sleep=0.005,persistent=1,passes=2", None, ""),
     }

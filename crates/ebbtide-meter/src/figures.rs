@@ -37,6 +37,8 @@ pub enum Figure {
     SendTime,
     /// But for the first, which may pay for opening things.
     SlowestBatchTime,
+    /// Loading and collating the batches that took several times as long as those before them.
+    OutlierTime,
     /// One once a worker has exited of its own accord.
     IsClosed,
 

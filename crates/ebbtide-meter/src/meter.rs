@@ -25,6 +25,8 @@ const FIRST_SUSPICION_BYTES: u64 = 16 << 20;
 
 /// A step this many times the usual, with this many batches of other loaders, is their loop.
 const INTERLUDE: u64 = 8;
+/// From this many times the usual, a batch is an outlier.
+const OUTLIER: u64 = 3;
 
 /// By all the loaders of this process.
 static BATCHES_TAKEN: AtomicU64 = AtomicU64::new(0);
@@ -61,6 +63,7 @@ pub struct Meter {
     taken_before_step: u64,
     load_began_at: u64,
     collate_began_at: Option<u64>,
+    last_batch_time: u64,
     slow_sample_time: u64,
     sent: u64,
 }
@@ -99,6 +102,7 @@ impl Meter {
             taken_before_step: 0,
             load_began_at: 0,
             collate_began_at: None,
+            last_batch_time: 0,
             slow_sample_time: 0,
             sent: 0,
         }
@@ -195,19 +199,29 @@ impl Meter {
     pub fn end_load(&mut self, samples: u64) -> u64 {
         let (from, to, batch) = (self.load_began_at, now(), self.sheet.get(Batches));
         let loaded_at = self.collate_began_at.take().unwrap_or(to).max(from);
+        self.compare_batch(batch, to - from);
         self.spend(LoadTime, Span { activity: Activity::Load, batch, from, to: loaded_at });
         if loaded_at < to {
             let activity = Activity::Collate;
             self.spend(CollateTime, Span { activity, batch, from: loaded_at, to });
         }
         self.sheet.add(Samples, samples);
-        if batch > 0 && to - from > self.sheet.get(SlowestBatchTime) {
-            self.sheet.set(SlowestBatchTime, to - from);
-        }
         if matches!(self.role, Role::Worker { .. }) {
             self.count_batch(to);
         }
         loaded_at - from
+    }
+
+    /// With the `earlier` ones, whose time alone has been counted so far.
+    fn compare_batch(&mut self, earlier: u64, time: u64) {
+        let last = std::mem::replace(&mut self.last_batch_time, time);
+        let earlier_time = self.sheet.get(LoadTime) + self.sheet.get(CollateTime);
+        let Some(mean) = earlier_time.checked_div(earlier) else { return };
+        self.sheet.set(SlowestBatchTime, time.max(self.sheet.get(SlowestBatchTime)));
+        // A slow first batch raises the mean, and an outlier may follow another.
+        if time / OUTLIER >= mean.min(last) {
+            self.sheet.add(OutlierTime, time);
+        }
     }
 
     /// For collating that other threads did, and that was counted as loading.

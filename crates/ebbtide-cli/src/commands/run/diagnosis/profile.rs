@@ -53,6 +53,8 @@ pub(crate) struct Profile {
     pub batch_bytes: u64,
     pub batch_time: f64,
     pub slowest_batch_time: f64,
+    /// Of all batches that took far longer than those before them.
+    pub outlier_time: f64,
     pub sample_time: f64,
     pub slow_samples: Vec<SlowSample>,
     pub growth: Growth,
@@ -97,6 +99,7 @@ impl Profile {
             batch_bytes: sums[Bytes] / sums[Batches].max(1),
             batch_time: ratio(workers.loading + workers.collating, sums[Batches] as f64),
             slowest_batch_time: most.seconds(SlowestBatchTime),
+            outlier_time: sums.seconds(OutlierTime),
             sample_time: ratio(workers.loading, sums[Samples] as f64),
             slow_samples: work.slow_samples,
             growth: work.growth,

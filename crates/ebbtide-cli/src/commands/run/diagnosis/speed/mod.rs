@@ -18,7 +18,7 @@ const STARVED: f64 = 0.25;
 const BLOCKED: f64 = 0.5;
 /// The share of their time that workers have to spare, if they are not what is slow.
 const IDLE: f64 = 0.4;
-/// From this many times the usual, a batch is an outlier.
+/// From this many times the mean, the slowest batch is worth naming.
 const UNEVEN: f64 = 3.0;
 const MOST_WORKERS: f64 = 32.0;
 
@@ -277,7 +277,9 @@ impl<'a> Case<'a> {
         let loader = self.loader;
         let text = format!("The workers are idle for {} of their time", percent(idle));
         let unevenness = ratio(loader.slowest_batch_time, loader.batch_time);
-        if unevenness >= UNEVEN && loader.slowest_batch_time >= loader.waited / 100.0 {
+        // No batch holds the program up for longer than it takes.
+        let can_explain = loader.outlier_time >= (loader.waited - loader.waited_at_edges) / 2.0;
+        if unevenness >= UNEVEN && can_explain {
             let buffer = if self.is_grain() { "per_worker_buffer_size" } else { "prefetch_factor" };
             let cause = format!("behind batches that take up to {unevenness:.0} times the usual");
             let cure = format!("Fix the slowest samples, or raise {buffer}");

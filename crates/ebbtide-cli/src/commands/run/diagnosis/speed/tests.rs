@@ -86,6 +86,16 @@ fn one_slow_start_is_no_reason_to_change_anything() {
 }
 
 #[test]
+fn slow_batches_are_blamed_if_together_they_explain_the_wait() {
+    let mut loader = computing(2, 0.5);
+    (loader.workers.loading, loader.workers.idle, loader.worker_cpu) = (60.0, 140.0, 60.0);
+    (loader.batch_time, loader.slowest_batch_time, loader.outlier_time) = (0.06, 2.0, 2.0);
+    expect(&[loader.clone()], Limit::Receiving, "sampler");
+    (loader.slowest_batch_time, loader.outlier_time) = (0.4, 50.0);
+    expect(&[loader], Limit::UnevenSamples, "slowest samples");
+}
+
+#[test]
 fn what_is_not_known_is_not_guessed() {
     expect(&[Profile { batches: 2, ..computing(2, 0.9) }], Limit::Unknown, "too few");
     expect(&[Profile { starts: 0, ..computing(2, 0.9) }], Limit::Unknown, "no figures");
