@@ -27,6 +27,7 @@ PATCHES = {
     "multiprocessing.pool": ("multiprocessing", "patch_pool"),
     "multiprocessing.connection": ("bypasses", "patch_connection"),
     "multiprocessing.shared_memory": ("bypasses", "patch_shared_memory"),
+    "concurrent.futures.process": ("multiprocessing", "patch_executor"),
     "multiprocess.queues": ("multiprocess", "patch_queues"),
     "multiprocess.pool": ("multiprocess", "patch_pool"),
     "torch": ("torch.loader", "patch_torch"),

@@ -16,6 +16,16 @@ def test_a_pipe_still_holds_a_fast_sender_back(way):
     assert 16 <= int(python(PROGRAMS / "fast_sender.py", way, prefix=RUN).stdout) <= 96
 
 
+@pytest.mark.parametrize("way", ["imap", "imap_unordered", "executor"])
+def test_results_pile_up_no_faster_than_through_a_pipe(way):
+    assert 8 <= int(python(PROGRAMS / "slow_reader.py", way, prefix=RUN).stdout) <= 256
+
+
+@pytest.mark.parametrize("way", ["imap", "executor"])
+def test_results_that_nobody_reads_yet_all_arrive(way):
+    assert int(python(PROGRAMS / "slow_reader.py", way, "late", prefix=RUN).stdout) >= 128
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_address_space_is_taken_only_while_it_is_needed(when):
     environment = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}

@@ -49,7 +49,7 @@ mod _native {
         memory::{allocator::set_numpy_handler, buffer::Buffer, source::StorageRanges},
         messages::{
             channel::Channel,
-            pipes::{receive, send},
+            pipes::{receive, send, take_received_bytes},
             plain::{count_plain_arrays, describe_small_array, small_array},
             receiving::Arrival,
             scope::Scope,

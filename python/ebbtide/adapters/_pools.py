@@ -5,13 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ebbtide._transport.lane import Lane
+from ebbtide.adapters import _backlogs
 from ebbtide.adapters._queues import lane_of, sending
+
+HOOKS = "Pool._setup_queues", "IMapIterator._set", "IMapUnorderedIterator._set"
 
 _PAUSE_SECONDS = 0.02
 
 
 def patch(module: Any, dumps: Callable[[Lane, object], Any]) -> None:
     _send_tasks_through_lane(module.Pool, dumps)
+    _backlogs.pace_iterator(module.IMapIterator)
+    _backlogs.pace_iterator(module.IMapUnorderedIterator)
     # Only speed depends on this.
     if hasattr(module.Pool, "_wait_for_updates") and hasattr(module, "wait"):
         _calm_worker_handler(module.Pool, module.wait)

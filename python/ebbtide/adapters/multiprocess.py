@@ -59,6 +59,6 @@ def patch_queues() -> None:
 
 
 def patch_pool() -> None:
-    pool = find("multiprocess.pool", "Pool._setup_queues")
+    pool = find("multiprocess.pool", *_pools.HOOKS)
     connection = find("multiprocess.connection", "_ForkingPickler")
     _pools.patch(pool, lambda lane, task: _dumps(lane, task, connection._ForkingPickler))

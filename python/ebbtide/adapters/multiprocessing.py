@@ -13,7 +13,7 @@ from ebbtide._process.notices import count_bypassed, warn_once
 from ebbtide._transport import parcel
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.picklers import ForkingPickler, is_stock
-from ebbtide.adapters import _lanes, _pools, _queues
+from ebbtide.adapters import _backlogs, _lanes, _pools, _queues
 from ebbtide.adapters._patching import find
 from ebbtide.adapters._queues import sending
 
@@ -57,5 +57,10 @@ def _dump_task(lane: Lane, task: object) -> Any:
 
 
 def patch_pool() -> None:
-    pool = find("multiprocessing.pool", "Pool._setup_queues")
+    pool = find("multiprocessing.pool", *_pools.HOOKS)
     _pools.patch(pool, _dump_task)
+
+
+def patch_executor() -> None:
+    module = find("concurrent.futures.process", "ProcessPoolExecutor.submit", "_process_chunk")
+    _backlogs.pace_executor(module)

@@ -1,6 +1,8 @@
 //! Messages for somebody else's pipe. A plain `pickle.loads` reads them, so only the sending side of
 //! a queue needs to know.
 
+use std::cell::Cell;
+
 use ebbtide::internal::page_bytes;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -86,6 +88,16 @@ pub(crate) fn send<'py>(
     Ok((pickle, all_bytes))
 }
 
+thread_local! {
+    static RECEIVED_BYTES: Cell<usize> = const { Cell::new(0) };
+}
+
+/// What this thread's last message had in the store. Says so once.
+#[pyfunction]
+pub(crate) fn take_received_bytes() -> usize {
+    RECEIVED_BYTES.take()
+}
+
 /// Unpickles what [`send`] made.
 #[pyfunction]
 #[pyo3(signature = (message, loads=None))]
@@ -100,5 +112,6 @@ pub(crate) fn receive<'py>(
     }
     arrival.join_store(py)?;
     arrival.fetch(py, None)?;
+    RECEIVED_BYTES.set(arrival.fetched_bytes());
     arrival.unpickle(loads.as_ref().unwrap_or(hooks.loads.bind(py)))
 }

@@ -67,6 +67,10 @@ impl Arrival {
         self.tickets().count() == self.fetched.len()
     }
 
+    pub(super) fn fetched_bytes(&self) -> usize {
+        self.fetched.iter().map(|object| object.as_ptr().len()).sum()
+    }
+
     fn tickets(&self) -> impl Iterator<Item = &TicketBytes> {
         let alone = self.envelope.places.iter().filter_map(|place| match place {
             Place::Alone(ticket) => Some(ticket),
