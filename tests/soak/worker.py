@@ -20,6 +20,7 @@ NAMES = 128
 WAIT = 0.05
 MAX_VIEWS, MAX_VIEWED_BYTES = 16, 2 * MIB
 MAX_REFS = 48
+MAX_IDS = 16_384
 
 SMALL = cargo.bands_between(0, 6 * KIB)
 MEDIUM = cargo.bands_between(6 * KIB, 160 * KIB)
@@ -32,7 +33,7 @@ class Worker:
         self.store, self.queues, self.board = store, queues, board
         # Each with its key.
         self.views, self.refs, self.drafts = [], [], []
-        self.last_received = {}
+        self.last_received, self.ids = {}, set()
         self.sit(seat, seed)
 
     def sit(self, seat, seed):
@@ -59,6 +60,7 @@ class Worker:
             Worker.borrow: 0.05,
             Worker.post: 4,
             Worker.revive: 8,
+            Worker.hand_over: 1,
             Worker.check_views: 3,
         }
 
@@ -111,7 +113,16 @@ class Worker:
     def store_value(self, key, **naming):
         ref = self.store.put(self.wrap(key), timeout=WAIT, **naming)
         self.count(cargo.noise(key))
+        self.check_is_new(ref)
         return ref
+
+    def check_is_new(self, ref):
+        """A stale ref is seldom read in the moment that another object has its id."""
+        if hash(ref) in self.ids:
+            raise Fault(f"wrong bytes: {ref} has the id of an earlier object")
+        if len(self.ids) == MAX_IDS:
+            self.ids.clear()
+        self.ids.add(hash(ref))
 
     def unwrap(self, value, key, what):
         """Checks a value against `key`, or against itself if that is None."""
@@ -250,6 +261,14 @@ class Worker:
             self.seat.stale_refs += 1
         else:
             self.unwrap(ref, key, "a pickled ref")
+
+    def hand_over(self):
+        """Again and again, nothing but a ticket holds the object."""
+        channel, key = ebbtide.Queue(store=self.store), self.new_key()
+        channel.put(self.store_value(key), timeout=WAIT)
+        for _ in range(self.dice.randrange(64)):
+            channel.put(channel.get_nowait(), timeout=WAIT)
+        self.unwrap(channel.get_nowait(), key, "a ref that was handed over")
 
     # Queues.
 
