@@ -58,6 +58,8 @@ class Packer:
         self.refs: list[Ref] = []
         # By address. They are settled last, when it is known which of their bytes are in use.
         self.storages: dict[int, Any] = {}
+        # Those that leave nothing to settle.
+        self.small_cells: dict[int, list[Any]] = {}
         self._marks: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
 
     def reduce(self, value: Any, reducer: Reducer) -> Any:

@@ -19,6 +19,8 @@ from ebbtide._codec.packer import Call, Packer
 from ebbtide._native import Buffer, StorageRanges
 
 ALIGNMENT = 64
+# A storage that is no larger is sent whole.
+WHOLE_BYTES = 4096
 
 
 class Use:
@@ -77,7 +79,14 @@ def buffer_of(storage: Any) -> Buffer | None:
 
 def cell_for(storage: Any, nbytes: int, packer: Packer, used: tuple[int, int] | None) -> list[Any]:
     """`used` is a range that starts at a multiple of `ALIGNMENT`, or `None` for all of it."""
-    use = packer.storages.get(key := storage._cdata)
+    key = storage._cdata
+    if nbytes <= WHOLE_BYTES:
+        if (small := packer.small_cells.get(key)) is None:
+            # Too short a copy to need a guard.
+            whole = StorageRanges(storage, 0, [(0, nbytes)], False)
+            small = packer.small_cells[key] = [packer.part(whole)]
+        return small
+    use = packer.storages.get(key)
     if use is None:
         use = packer.storages[key] = Use(storage, nbytes, packer, used is None)
     if used is None:

@@ -11,22 +11,21 @@ from typing import Any
 
 from ebbtide._codec import storages
 from ebbtide._codec.packer import Packer
-from ebbtide._codec.storages import ALIGNMENT
+from ebbtide._codec.storages import ALIGNMENT, WHOLE_BYTES
 from ebbtide._native import Buffer
 
-# A storage that is no larger is sent whole.
-_WASTE_BYTES = 4096
 _PICKLING = ("__reduce_ex__", "_reduce_ex_internal", "__torch_dispatch__")
 
 
 def is_plain(tensor: Any) -> bool:
     """Whether its bytes and geometry are all that there is to a tensor."""
+    torch = sys.modules["torch"]
     return (
         tensor.is_cpu
-        and tensor.layout is sys.modules["torch"].strided
+        and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and not (hasattr(tensor, "has_names") and tensor.has_names())
-        and sys.modules["torch"]._C._has_storage(tensor)
+        and torch._C._has_storage(tensor)
     )
 
 
@@ -69,7 +68,7 @@ def _describe(tensor: Any, packer: Packer) -> Any:
         return None
     nbytes, offset = storage.nbytes(), tensor.storage_offset()
     shape, strides, used = (*tensor.shape,), tensor.stride(), None
-    if nbytes > _WASTE_BYTES and not (tensor.nbytes == nbytes and tensor.is_contiguous()):
+    if nbytes > WHOLE_BYTES and not (tensor.nbytes == nbytes and tensor.is_contiguous()):
         size = tensor.element_size()
         reach = sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
         start = min(offset * size, nbytes)
