@@ -40,15 +40,21 @@ pub(crate) fn hooks() -> PyResult<&'static Hooks> {
 
 /// Fills a cache while no thread can fork. PyO3's own caches stay locked while they give up the
 /// GIL, and a child forked then would hang on them, so `load` is also where those get filled.
-#[inline]
+#[inline(always)]
 pub(crate) fn cached<T>(
     py: Python<'_>,
     cell: &'static OnceLock<T>,
     load: impl FnOnce() -> PyResult<T>,
 ) -> PyResult<&'static T> {
-    if let Some(value) = cell.get() {
-        return Ok(value);
-    }
+    cell.get().map_or_else(|| fill(py, cell, load), Ok)
+}
+
+#[cold]
+fn fill<T>(
+    py: Python<'_>,
+    cell: &'static OnceLock<T>,
+    load: impl FnOnce() -> PyResult<T>,
+) -> PyResult<&'static T> {
     let loading = hooks()?.loading.bind(py);
     loading.call_method0("acquire")?;
     let loaded = load();

@@ -39,7 +39,7 @@ impl Ref {
     }
 
     #[inline]
-    fn held_already(&self) -> Option<&ebbtide::Ref> {
+    pub(crate) fn held_already(&self) -> Option<&ebbtide::Ref> {
         self.held.as_ref().or_else(|| self.revived.get().map(Box::as_ref))
     }
 

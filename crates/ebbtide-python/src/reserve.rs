@@ -10,7 +10,7 @@ use crate::errors::OrRaise;
 use crate::hooks::hooks;
 use crate::waiting::{NO_WAIT, attempt, blocking};
 
-static RECORDS_ORIGINS: LazyLock<bool> = LazyLock::new(|| {
+pub(crate) static RECORDS_ORIGINS: LazyLock<bool> = LazyLock::new(|| {
     let setting = std::env::var("EBBTIDE_ORIGINS").unwrap_or_default();
     !["", "0", "false", "no", "off"].contains(&setting.trim().to_ascii_lowercase().as_str())
 });

@@ -1,9 +1,10 @@
 //! `Store`.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use ebbtide::internal::{Address, Names, Object, RawDraft, Reports, Session};
+use ebbtide::internal::{Address, Names, Object, RawDraft, Reports, Session, put_small};
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -15,6 +16,7 @@ use crate::memory::allocator;
 use crate::memory::buffer::{Access, Buffer};
 use crate::naming::Naming;
 use crate::refs::Ref;
+use crate::reserve::RECORDS_ORIGINS;
 use crate::unpickle::unpickle;
 use crate::values::{self, Value};
 use crate::waiting::{Countdown, DEFAULT_TIMEOUT_SECONDS, NO_WAIT, USUAL_WAIT, blocking, duration};
@@ -25,17 +27,97 @@ use crate::{get_or_put, parts, sessions};
 pub(crate) struct Store {
     /// `None` once closed.
     session: Mutex<Option<Arc<Session>>>,
+    /// Its address, and then zero. With this, a `get` borrows its ref's count and takes no lock.
+    session_address: AtomicUsize,
 }
 
 impl Store {
     pub(crate) fn new(session: Arc<Session>) -> Self {
-        Self { session: Mutex::new(Some(session)) }
+        let session_address = Arc::as_ptr(&session).addr().into();
+        Self { session: Mutex::new(Some(session)), session_address }
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> MutexGuard<'_, Option<Arc<Session>>> {
+        self.session.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline(always)]
     pub(crate) fn session(&self) -> PyResult<Arc<Session>> {
-        let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let session = self.lock().clone();
         session.ok_or_else(|| exception("StoreGone", "this Store has been closed. Connect again."))
+    }
+
+    /// `None` if `value` has to go the long way, which also raises any error.
+    #[inline(always)]
+    fn put_small(&self, value: &Bound<'_, PyAny>) -> Option<ebbtide::Ref> {
+        values::with_plain(value, |contents, source| {
+            source.read_at_once(|bytes| put_small(self.lock().as_ref()?, contents, bytes))
+        })?
+    }
+
+    /// `None` likewise.
+    #[inline(always)]
+    fn read_own(&self, key: &Bound<'_, PyAny>) -> Option<Object> {
+        let object = key.cast_exact::<Ref>().ok()?.get().held_already()?;
+        let session = object.session();
+        let is_ours = Arc::as_ptr(session).addr() == self.session_address.load(Relaxed);
+        is_ours.then(|| Object::try_read(session, object).ok()?)?
+    }
+
+    #[inline(never)]
+    fn put_any(
+        &self,
+        value: &Bound<'_, PyAny>,
+        naming: Option<Naming<'_>>,
+        timeout: Option<Duration>,
+    ) -> PyResult<Ref> {
+        let (py, session) = (value.py(), self.session()?);
+        let naming = naming.map(|naming| (naming, Countdown::new(timeout)));
+        let plain = values::with_plain(value, |contents, source| {
+            allocator::send(&session, source, contents).map_or_else(
+                || {
+                    values::write_plain(py, &session, contents, source, timeout)?
+                        .into_ref()
+                        .or_raise()
+                },
+                Ok,
+            )
+        });
+        let pickled = || write_pickled(&session, value, timeout)?.into_ref().or_raise();
+        let object = plain.unwrap_or_else(pickled)?;
+        if let Some((naming, countdown)) = naming {
+            naming.apply(py, &object, countdown.left())?.or_raise()?;
+        }
+        Ok(object.into())
+    }
+
+    #[inline(never)]
+    fn read_any(&self, key: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<Object> {
+        let (py, session) = (key.py(), self.session()?);
+        let read = |object: &ebbtide::Ref, countdown: Option<Countdown>| {
+            if let Some(object) = Object::try_read(&session, object).or_raise()? {
+                return Ok(object);
+            }
+            let left = match duration("timeout", timeout)? {
+                NO_WAIT => USUAL_WAIT,
+                given => countdown.map_or(given, Countdown::left),
+            };
+            blocking(py, left, |deadline| Object::read(&session, object, deadline))
+        };
+        if let Ok(object) = key.cast_exact::<Ref>() {
+            read(object.get().held()?, None)
+        } else if let Ok(name) = key.cast::<PyString>() {
+            let (name, countdown) = (name.to_str()?, Countdown::new(duration("timeout", timeout)?));
+            let found =
+                blocking(py, countdown.left(), |until| Names(&session).lookup(name, until))?;
+            read(&found.ok_or_else(|| missing(&session, name))?, Some(countdown))
+        } else {
+            Err(PyTypeError::new_err(format!(
+                "get() takes a Ref or a name, not {}",
+                key.get_type().name()?
+            )))
+        }
     }
 }
 
@@ -102,26 +184,14 @@ impl Store {
         ttl: Option<f64>,
         timeout: Option<f64>,
     ) -> PyResult<Ref> {
-        let (session, naming, timeout) =
-            (self.session()?, Naming::new(name, ttl)?, duration("timeout", timeout)?);
-        let py = value.py();
-        let naming = naming.map(|naming| (naming, Countdown::new(timeout)));
-        let plain = values::with_plain(value, |contents, source| {
-            allocator::send(&session, source, contents).map_or_else(
-                || {
-                    values::write_plain(py, &session, contents, source, timeout)?
-                        .into_ref()
-                        .or_raise()
-                },
-                Ok,
-            )
-        });
-        let pickled = || write_pickled(&session, value, timeout)?.into_ref().or_raise();
-        let object = plain.unwrap_or_else(pickled)?;
-        if let Some((naming, countdown)) = naming {
-            naming.apply(py, &object, countdown.left())?.or_raise()?;
+        let (naming, timeout) = (Naming::new(name, ttl)?, duration("timeout", timeout)?);
+        if naming.is_none()
+            && !*RECORDS_ORIGINS
+            && let Some(object) = self.put_small(value)
+        {
+            return Ok(object.into());
         }
-        Ok(object.into())
+        self.put_any(value, naming, timeout)
     }
 
     /// Returns the value of a ref or a name. Arrays in it are read-only views of the store.
@@ -140,31 +210,12 @@ impl Store {
         pinned: bool,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, session) = (key.py(), self.session()?);
-        let read = |object: &ebbtide::Ref, countdown: Option<Countdown>| {
-            if let Some(object) = Object::try_read(&session, object).or_raise()? {
-                return Ok(object);
-            }
-            let left = match duration("timeout", timeout)? {
-                NO_WAIT => USUAL_WAIT,
-                given => countdown.map_or(given, Countdown::left),
-            };
-            blocking(py, left, |deadline| Object::read(&session, object, deadline))
+        let py = key.py();
+        let object = match self.read_own(key) {
+            Some(object) => object,
+            None => self.read_any(key, timeout)?,
         };
-        let object = if let Ok(object) = key.cast_exact::<Ref>() {
-            read(object.get().held()?, None)
-        } else if let Ok(name) = key.cast::<PyString>() {
-            let (name, countdown) = (name.to_str()?, Countdown::new(duration("timeout", timeout)?));
-            let found =
-                blocking(py, countdown.left(), |until| Names(&session).lookup(name, until))?;
-            read(&found.ok_or_else(|| missing(&session, name))?, Some(countdown))
-        } else {
-            return Err(PyTypeError::new_err(format!(
-                "get() takes a Ref or a name, not {}",
-                key.get_type().name()?
-            )));
-        };
-        match values::read(py, object?, Access::Shared, writable && !pinned)? {
+        match values::read(py, object, Access::Shared, writable && !pinned)? {
             Value::Plain(value) if pinned => hooks()?.pin_plain.bind(py).call1((value, writable)),
             Value::Plain(value) => Ok(value),
             Value::Container(container) => read_pickled(&container, writable, pinned),
@@ -267,7 +318,8 @@ impl Store {
 
     /// Ends this connection. Refs and views stay valid.
     fn close(&self) {
-        let session = self.session.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.session_address.store(0, Relaxed);
+        let session = self.lock().take();
         session.inspect(sessions::stop_keeping);
     }
 

@@ -52,34 +52,37 @@ pub struct ArrayHeader<'a> {
 
 impl ArrayHeader<'_> {
     /// The size of the data, if the description is one that the layout can hold.
-    #[inline]
     pub fn data_bytes(&self) -> Result<usize> {
-        let item_bytes = match self.dtype {
-            [b'<' | b'>' | b'|', kind @ ..] => match kind {
-                b"b1" | b"i1" | b"u1" => Some(1),
-                b"i2" | b"u2" | b"f2" => Some(2),
-                b"i4" | b"u4" | b"f4" => Some(4),
-                b"i8" | b"u8" | b"f8" | b"c8" => Some(8),
-                b"c16" => Some(16usize),
-                _ => None,
-            },
+        self.checked_bytes().ok_or_else(|| {
+            Error::InvalidInput(if self.item_bytes().is_some() {
+                format!("no array can have the shape {}", excerpt(format_args!("{:?}", self.shape)))
+            } else {
+                let dtype = excerpt(String::from_utf8_lossy(self.dtype));
+                format!("{dtype:?} is not a plain number type, such as \"<f4\"")
+            })
+        })
+    }
+
+    #[inline(always)]
+    fn item_bytes(&self) -> Option<usize> {
+        let [b'<' | b'>' | b'|', kind @ ..] = self.dtype else { return None };
+        match kind {
+            b"b1" | b"i1" | b"u1" => Some(1),
+            b"i2" | b"u2" | b"f2" => Some(2),
+            b"i4" | b"u4" | b"f4" => Some(4),
+            b"i8" | b"u8" | b"f8" | b"c8" => Some(8),
+            b"c16" => Some(16),
             _ => None,
-        };
-        let item_bytes = item_bytes.ok_or_else(|| {
-            let dtype = excerpt(String::from_utf8_lossy(self.dtype));
-            Error::InvalidInput(format!("{dtype:?} is not a plain number type, such as \"<f4\""))
-        })?;
+        }
+    }
+
+    #[inline(always)]
+    fn checked_bytes(&self) -> Option<usize> {
         // NumPy's own bound, which an empty side does not lift.
         let mut sides = self.shape.iter().map(|side| to_usize(*side.max(&1)));
-        match sides.try_fold(item_bytes, usize::checked_mul) {
-            Some(bytes) if bytes <= isize::MAX as usize && self.shape.len() <= MAX_DIMENSIONS => {
-                Ok(if self.shape.contains(&0) { 0 } else { bytes })
-            }
-            _ => {
-                let shape = excerpt(format_args!("{:?}", self.shape));
-                Err(Error::InvalidInput(format!("no array can have the shape {shape}")))
-            }
-        }
+        let bytes = sides.try_fold(self.item_bytes()?, usize::checked_mul)?;
+        let is_possible = bytes <= isize::MAX as usize && self.shape.len() <= MAX_DIMENSIONS;
+        is_possible.then_some(if self.shape.contains(&0) { 0 } else { bytes })
     }
 }
 
@@ -212,22 +215,22 @@ impl<'a> Layout<'a> {
         let start = header.data_offset as usize;
         let data = start..start.saturating_add(to_usize(header.data_bytes));
         let contents = match header.kind {
-            BYTES => Some(Contents::Bytes),
-            PICKLE => Some(Contents::Pickle),
-            FORWARD => Some(Contents::Forward),
-            IN_USE => Some(Contents::InUse),
-            ARRAY => first(start.min(len))
-                .get(HEADER_BYTES..)
-                .and_then(read_array)
-                .filter(|array| array.data_bytes().is_ok_and(|bytes| bytes == data.len()))
-                .map(Contents::Array),
-            _ => None,
+            BYTES => Contents::Bytes,
+            PICKLE => Contents::Pickle,
+            FORWARD => Contents::Forward,
+            IN_USE => Contents::InUse,
+            ARRAY => match first(start.min(len)).get(HEADER_BYTES..).and_then(read_array) {
+                Some(array) if array.checked_bytes() == Some(data.len()) => Contents::Array(array),
+                _ => return Err(damaged()),
+            },
+            _ => return Err(damaged()),
         };
         let fits = header.magic == MAGIC && start.is_multiple_of(ALIGNMENT) && data.end <= len;
         // The data may be handed out writable, so it must not include the header.
-        let is_sound =
-            |contents: &Contents<'_>| fits && Layout::new(*contents, 0).data.start <= start;
-        Ok(Self { contents: contents.filter(is_sound).ok_or_else(damaged)?, data })
+        if !fits || start < Layout::new(contents, 0).data.start {
+            return Err(damaged());
+        }
+        Ok(Self { contents, data })
     }
 }
 

@@ -64,7 +64,7 @@ pub use {
 /// | To | Use |
 /// | --- | --- |
 /// | Become a member | [`Job::connect`], [`open_session`], or [`reach`] with another's [`Locator`] |
-/// | Write an object | [`RawDraft`] with a [`Layout`], or the [`Heap`] |
+/// | Write an object | [`RawDraft`] with a [`Layout`], [`put_small`], or the [`Heap`] |
 /// | Read one | [`Object`], and [`Writable`] or [`Pin`] over it |
 /// | Send one | A [`Scope`] issues a [`Ticket`] |
 /// | Name one | [`Names`], [`NameLock`] |
@@ -80,7 +80,7 @@ pub mod internal {
         Admin, Admitted, Awaited, Cache, EntryDraft, Heap, JOB_VARIABLE, Job, Key, Launcher,
         Locator, NameLock, Names, Note, Object, Pin, RUN_VARIABLE, RawDraft, Reports,
         SOCKET_VARIABLE, Scope, Session, Ticket, Writable, Writer, find_session, observe,
-        observe_inventory, observe_stats, open_session, reach, report_attachment,
+        observe_inventory, observe_stats, open_session, put_small, reach, report_attachment,
     };
     pub use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
     pub use crate::excerpt::excerpt;

@@ -187,6 +187,20 @@ impl<'a, 'py> Source<'a, 'py> {
         }
     }
 
+    /// `None` unless the bytes lie side by side. `read` must neither run Python code nor detach.
+    #[inline(always)]
+    pub(crate) fn read_at_once<T>(&self, read: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
+        read(match self {
+            Self::Fixed(bytes) => bytes,
+            Self::Array(array, _) => {
+                let bytes = arrays::contiguous_bytes(array).filter(|bytes| !bytes.is_empty())?;
+                // SAFETY: the array has just said where its bytes are, and this thread keeps the GIL.
+                unsafe { &*bytes }
+            }
+            Self::Exports(_) | Self::Storage(_) => return None,
+        })
+    }
+
     /// Fills `to`, which has [`Self::len`] bytes and is part of an object of `object_bytes`.
     #[inline]
     pub(crate) fn copy_to(

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::session::{Held, Side};
+use super::session::{Held, Session, Side};
 use crate::Result;
 use crate::format::Layout;
 use crate::sys::Mapping;
@@ -18,6 +18,23 @@ pub(super) struct Block {
     pub extent: Range<u64>,
     /// Has the mapping.
     pub held: Held,
+}
+
+/// Writes a whole object into a recycled block of `block_bytes`, and returns a ref hold on it.
+#[inline(always)]
+pub(super) fn write_recycled(
+    session: &Arc<Session>,
+    block_bytes: u64,
+    layout: &Layout<'_>,
+    data: &[u8],
+) -> Option<Held> {
+    Held::recycle_and_seal(session, block_bytes, layout.data.end as u64, |object| {
+        // SAFETY: the bytes are mapped writable and backed while this runs, and belong to a draft
+        // whose id nobody else knows.
+        let (header, room) = unsafe { &mut *object }.split_at_mut(layout.data.start);
+        layout.write(header);
+        room.copy_from_slice(data);
+    })
 }
 
 impl Block {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use ebbtide_memory::Gauge;
 
-use super::block::Block;
+use super::block::{Block, write_recycled};
 use super::exposure::Exposure;
 use super::reference::Ref;
 use super::session::{Held, Session, Side, block_bytes, recycle_block, request_block};
 use crate::deadline::{DEFAULT_TIMEOUT, Deadline};
 use crate::error::Context;
-use crate::format::Layout;
+use crate::format::{Contents, Layout, PAGED_FROM_BYTES};
 use crate::guards::Guard;
 use crate::protocol::{Inventory, MAX_NESTED_PER_REQUEST, Request};
 use crate::sys::Mapping;
@@ -54,6 +54,16 @@ fn any_block(
 ) -> Result<Held> {
     let bytes = block_for(object_bytes, writer)?;
     recycle_block(session, bytes)?.map_or_else(|| request_block(session, bytes, deadline), Ok)
+}
+
+/// Stores a small object with no draft, which would cost more than the copy. Never waits.
+/// `None` if it takes a [`RawDraft`] after all, which also reports any error.
+#[inline(always)]
+pub fn put_small(session: &Arc<Session>, contents: Contents<'_>, data: &[u8]) -> Option<Ref> {
+    let layout = Layout::new(contents, data.len());
+    // The copy holds up the session's other threads.
+    let len = Some(layout.data.end as u64).filter(|len| *len <= PAGED_FROM_BYTES)?;
+    write_recycled(session, block_bytes(len, sys::page_bytes(), false)?, &layout, data).map(Ref)
 }
 
 impl RawDraft {

@@ -24,7 +24,7 @@ mod writable;
 pub use admin::Admin;
 pub use allocation::Heap;
 pub use cache::{Admitted, Cache, EntryDraft, Key, Note};
-pub use draft::{Draft, RawDraft, Writer};
+pub use draft::{Draft, RawDraft, Writer, put_small};
 pub use launch::{Launcher, open_session, report_attachment};
 pub use name_lock::{Awaited, NameLock};
 pub use names::Names;

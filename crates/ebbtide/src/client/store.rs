@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::draft::{Draft, RawDraft, Writer};
+use super::draft::{Draft, RawDraft, Writer, put_small};
 use super::launch::{Launcher, open_session, report_attachment};
 use super::names::Names;
 use super::reference::Ref;
@@ -92,6 +92,9 @@ impl Store {
 
     /// Copies `bytes` into the store.
     pub fn put(&self, bytes: &[u8]) -> Result<Ref> {
+        if let Some(object) = put_small(&self.session, Contents::Bytes, bytes) {
+            return Ok(object);
+        }
         let layout = Layout::new(Contents::Bytes, bytes.len()).copied_from(bytes.as_ptr());
         let mut draft = self.draft(&layout, Writer::Call)?;
         sys::copy_into_object(&mut draft, bytes, bytes.len());

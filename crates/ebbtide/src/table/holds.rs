@@ -14,6 +14,7 @@ use crate::guards::Guard;
 const BITS_PER_MEMBER: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)] // See `Held`.
 pub(crate) enum Hold {
     /// Keeps the object alive.
     Ref = 0,

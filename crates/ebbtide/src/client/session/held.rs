@@ -3,6 +3,7 @@
 //! A get and a put are inlined by force, here and in their callers: passing a hold through memory
 //! from call to call costs a fifth of their time.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,6 +16,8 @@ use crate::table::{Hold, ObjectId};
 use crate::{Error, Result};
 
 /// One count of one hold, given up on drop. Never drop one with the session's lock held.
+///
+/// Each field is a word, since moving a narrower one that was just written stalls the processor.
 #[derive(Debug)]
 pub(crate) struct Held {
     pub session: Arc<Session>,
@@ -22,9 +25,14 @@ pub(crate) struct Held {
     hold: Hold,
     /// The lineage of the process, if this belongs to a call that is under way. A forked child
     /// never finishes such a call, and so does not inherit the hold.
-    confined_to: Option<u32>,
+    confined_to: Option<NonZeroU64>,
     /// For a view: a mapping of the block, if the session had one when it was taken, or since `map`.
     pub mapping: Option<Arc<Mapping>>,
+}
+
+#[inline(always)]
+fn lineage_of(parts: &Parts) -> NonZeroU64 {
+    NonZeroU64::MIN.saturating_add(parts.lineage.into())
 }
 
 impl Held {
@@ -119,11 +127,42 @@ impl Held {
         held
     }
 
+    /// Claims a block from the pool, has `fill` write its first `len` bytes, and seals it, in one
+    /// turn of the lock. No `fork` can come between, so the draft needs no count of its own.
+    #[inline(always)]
+    pub(crate) fn recycle_and_seal(
+        session: &Arc<Session>,
+        block_bytes: u64,
+        len: u64,
+        fill: impl FnOnce(*mut [u8]),
+    ) -> Option<Self> {
+        session.check_keeper().ok()?;
+        let mut parts = session.lock();
+        let member = parts.member.as_ref()?.id;
+        let (id, block_bytes) = parts.pool.claim(session.table(), member, block_bytes)?;
+        let slot = session.table().backed_slot(id.slot())?;
+        let start = slot.offset();
+        let extent = start..start.saturating_add(len);
+        let Some(mapping) = (parts.mappings.main(Side::Writable))
+            .filter(|mapping| start.is_multiple_of(BLOCK_ALIGNMENT) && mapping.covers(&extent))
+        else {
+            slot.release(member, Hold::View);
+            parts.pool.add(id, block_bytes, false);
+            return None;
+        };
+        slot.set_len(len);
+        fill(mapping.slice(&extent));
+        slot.seal(member);
+        slot.release(member, Hold::View);
+        parts.holdings.entry(id.slot()).recyclable_bytes = block_bytes;
+        Some(Self::count(session, &mut parts, id, Hold::Ref))
+    }
+
     /// Keeps this hold from forked children, for a call that may take long.
     #[inline]
     pub(crate) fn confine(&mut self, parts: &mut Parts) {
         if self.confined_to.is_none() {
-            self.confined_to = Some(parts.lineage);
+            self.confined_to = Some(lineage_of(parts));
             parts.holdings.confine(self.id.slot(), self.hold);
         }
     }
@@ -132,7 +171,7 @@ impl Held {
     #[inline]
     pub(crate) fn hand_out(&mut self, parts: &mut Parts) -> Result<()> {
         match self.confined_to {
-            Some(lineage) if lineage != parts.lineage => return Err(Error::object_gone()),
+            Some(lineage) if lineage != lineage_of(parts) => return Err(Error::object_gone()),
             Some(_) => parts.holdings.unconfine(self.id.slot(), self.hold),
             None => {}
         }
@@ -151,7 +190,7 @@ impl Held {
     #[inline(always)]
     pub(crate) fn turn_into_ref(&mut self) -> Result<()> {
         let mut parts = self.session.lock();
-        if self.confined_to.is_some_and(|lineage| lineage != parts.lineage) {
+        if self.confined_to.is_some_and(|lineage| lineage != lineage_of(&parts)) {
             return Err(Error::object_gone());
         }
         self.session.slot(self.id)?.seal(parts.member_id()?);
@@ -183,7 +222,7 @@ impl Held {
     }
 
     /// Only under a view does `false` stay so.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_spilled(&self) -> bool {
         Guard::SpillFlag.is_on()
             && self.session.welcome.spills
@@ -201,7 +240,7 @@ impl Held {
     #[inline(always)]
     fn release(&self, parts: &mut Parts) {
         match self.confined_to {
-            Some(lineage) if lineage != parts.lineage => return,
+            Some(lineage) if lineage != lineage_of(parts) => return,
             Some(_) => parts.holdings.unconfine(self.id.slot(), self.hold),
             None => {}
         }

@@ -46,6 +46,12 @@ fn whole_huge_pages(range: &Range<u64>) -> (u64, u64) {
 }
 
 impl Mappings {
+    /// The one that runs from the arena's start.
+    #[inline]
+    pub(super) fn main(&self, side: Side) -> Option<&Mapping> {
+        self.0[side as usize].from_start.as_deref()
+    }
+
     #[inline]
     pub(super) fn find(&mut self, side: Side, range: &Range<u64>) -> Option<Arc<Mapping>> {
         let windows = &mut self.0[side as usize];
