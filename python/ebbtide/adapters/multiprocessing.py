@@ -1,7 +1,7 @@
 """multiprocessing's queues, and so `Pool`, `ProcessPoolExecutor` and the loaders built on them.
 
-Only queues are patched. The same pickler also serves `Connection.send`, which may be talking to
-another host, where a ticket would mean nothing.
+Only queues send through the store. The same pickler also serves `Connection.send`, which may be
+talking to another host, where a ticket would mean nothing.
 """
 
 import sys
@@ -13,7 +13,7 @@ from ebbtide._process.notices import count_bypassed, warn_once
 from ebbtide._transport import parcel
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.picklers import ForkingPickler, is_stock
-from ebbtide.adapters import _backlogs, _lanes, _pools, _queues
+from ebbtide.adapters import _backlogs, _lanes, _polling, _pools, _queues
 from ebbtide.adapters._patching import find
 from ebbtide.adapters._queues import sending
 
@@ -49,6 +49,9 @@ def patch_queues() -> None:
     _queues.send_through_lanes(queues)
     if queues._ForkingPickler is ForkingPickler:
         queues._ForkingPickler = _QueuePickler
+    # Only speed depends on this.
+    if hasattr(connection.Connection, "_poll"):
+        _polling.patch(connection)
 
 
 def _dump_task(lane: Lane, task: object) -> Any:
