@@ -22,4 +22,4 @@ pub use meter::Meter;
 pub use post::{Claim, Label, LoaderLabel, Message, TRACE_VARIABLE};
 pub use sheet::{Sheet, SlowSample};
 pub use spans::{Activity, Span};
-pub use usage::{Resident, cpu_time, now};
+pub use usage::{Resident, cpu_time, minor_faults, now};

@@ -50,7 +50,7 @@ impl Resident {
 
 /// This process's page faults that needed no disk.
 #[allow(unsafe_code)]
-pub(crate) fn minor_faults() -> u64 {
+pub fn minor_faults() -> u64 {
     // SAFETY: `rusage` is all integers, and `getrusage` writes no more than one of them.
     let usage = unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();

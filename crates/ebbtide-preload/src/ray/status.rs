@@ -2,12 +2,13 @@
 
 use core::fmt::Write;
 
-use rustix::fd::{BorrowedFd, OwnedFd};
+use rustix::fd::OwnedFd;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::doubt::Doubt;
+use crate::sys::arguments::Fd;
 use crate::sys::text::Text;
 
 /// A memory file that readers find among the raylet's descriptors, for as long as it acts.
@@ -45,7 +46,5 @@ pub(super) fn say(doubt: &Doubt) {
     let Ok(mut line) = Text::<256>::of(&[]) else { return };
     let _ =
         writeln!(line, "ebbtide: --ray leaves this node as it is, keeping its memory: {doubt}.");
-    #[allow(unsafe_code)]
-    // SAFETY: Ray gives a raylet a standard error, and replaces but never closes it.
-    let _ = io::write(unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) }, line.bytes());
+    let _ = Fd::STDERR.get().map(|stderr| io::write(stderr, line.bytes()));
 }

@@ -69,6 +69,7 @@ pub struct Fd<'a>(c_int, PhantomData<BorrowedFd<'a>>);
 
 impl<'a> Fd<'a> {
     pub(crate) const CWD: Self = Self(libc::AT_FDCWD, PhantomData);
+    pub(crate) const STDERR: Self = Self(libc::STDERR_FILENO, PhantomData);
 
     #[inline]
     pub(crate) fn get(self) -> Option<BorrowedFd<'a>> {

@@ -12,6 +12,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ebbtide_memory::Gauge;
+use ebbtide_meter::minor_faults;
 
 const MIB: u64 = 1 << 20;
 /// Less churn than this is not worth taking over from glibc's own adaptation.
@@ -165,16 +166,6 @@ fn arena_sizes() -> Vec<u64> {
 fn set(parameter: c_int, bytes: u64) -> bool {
     // SAFETY: these parameters are thresholds, which the allocator reads afresh at each use.
     unsafe { libc::mallopt(parameter, bytes.try_into().unwrap_or(c_int::MAX)) == 1 }
-}
-
-fn minor_faults() -> u64 {
-    // SAFETY: zeroes are a valid `rusage`, and the call writes just that one.
-    let usage = unsafe {
-        let mut usage = std::mem::zeroed::<libc::rusage>();
-        libc::getrusage(libc::RUSAGE_SELF, &raw mut usage);
-        usage
-    };
-    usage.ru_minflt.unsigned_abs()
 }
 
 /// Not if the user has malloc settings of their own, or has loaded another allocator.
