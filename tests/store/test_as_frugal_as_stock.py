@@ -12,8 +12,10 @@ RUN = [EBBTIDE, "run", "--"]
 
 
 @pytest.mark.parametrize("way", ["Pool", "SimpleQueue", "Queue"])
-def test_a_pipe_still_holds_a_fast_sender_back(way):
-    assert 16 <= int(python(PROGRAMS / "fast_sender.py", way, prefix=RUN).stdout) <= 96
+@pytest.mark.parametrize(("array_mib", "most_mib"), [(16, 96), (3, 27)])
+def test_a_pipe_still_holds_a_fast_sender_back(way, array_mib, most_mib):
+    result = python(PROGRAMS / "fast_sender.py", way, str(array_mib), prefix=RUN)
+    assert array_mib <= int(result.stdout) <= most_mib
 
 
 @pytest.mark.parametrize("way", ["imap", "imap_unordered", "executor"])

@@ -1,4 +1,4 @@
-"""Sends 16 MiB arrays to a receiver that dawdles, and prints the store's peak in MiB."""
+"""Sends arrays to a receiver that dawdles, and prints the store's peak in MiB."""
 
 import multiprocessing
 import sys
@@ -9,11 +9,12 @@ import numpy as np
 
 from support import MIB
 
+ARRAY_MIB = int(sys.argv[2])
 COUNT = 24
 
 
 def arrays():
-    return (np.full(16 * MIB, number, np.uint8) for number in range(COUNT))
+    return (np.full(ARRAY_MIB * MIB, number, np.uint8) for number in range(COUNT))
 
 
 def last(array):

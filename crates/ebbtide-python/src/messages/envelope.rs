@@ -28,3 +28,14 @@ pub(super) struct Envelope {
     /// Why parts that belong in the store are enclosed.
     pub fallback: Option<String>,
 }
+
+impl Envelope {
+    /// The bundle's if there is one, and then those of the parts that are alone.
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &TicketBytes> {
+        let alone = self.places.iter().filter_map(|place| match place {
+            Place::Alone(ticket) => Some(ticket),
+            _ => None,
+        });
+        self.bundle.iter().chain(alone)
+    }
+}

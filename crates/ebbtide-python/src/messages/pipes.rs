@@ -3,14 +3,14 @@
 
 use std::cell::Cell;
 
-use ebbtide::internal::page_bytes;
+use ebbtide::internal::{Ticket, page_bytes};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use super::receiving::Arrival;
 use super::scope::Scope;
 use super::sending::{Outgoing, Part, Route};
-use crate::errors::damaged;
+use crate::errors::{OrRaise, damaged};
 use crate::hooks::hooks;
 use crate::memory::buffer::Buffer;
 use crate::memory::source::Source;
@@ -30,7 +30,11 @@ const BYTES_PER_PIPE: usize = 8 << 20;
 const PAGES_PER_PIPE: usize = 16;
 
 /// At most all that a pipe holds, so that the sender waits for the receiver, as it would without us.
-fn padded_bytes(message_bytes: usize, page_bytes: usize) -> usize {
+/// A receiver that keeps up is spared the padding, unless one message is enough to fill the pipe.
+fn padded_bytes(message_bytes: usize, page_bytes: usize, is_drained: bool) -> usize {
+    if is_drained && message_bytes < BYTES_PER_PIPE {
+        return 0;
+    }
     message_bytes.min(BYTES_PER_PIPE) * PAGES_PER_PIPE * page_bytes / BYTES_PER_PIPE
 }
 
@@ -50,6 +54,8 @@ pub(crate) fn send<'py>(
     loads: &[u8],
 ) -> PyResult<(Bound<'py, PyBytes>, usize)> {
     let parts = parts.iter().map(Part::of).collect::<PyResult<Vec<_>>>()?;
+    // Now, since this message may recycle the last one's block.
+    let is_drained = scope.is_some_and(Scope::is_drained);
     let mut message = Outgoing::new(scope.map(|s| &s.scope), Route::Pipe, Countdown::new(NO_WAIT));
     let enclosed =
         message.place(py, &parts, if keeps_pipe_empty { 1 } else { WORTH_A_BUNDLE_BYTES })?;
@@ -74,7 +80,8 @@ pub(crate) fn send<'py>(
     let length = index.bytes.to_le_bytes();
     let start = OPENING.len() + length.len();
     let end = start + index.bytes;
-    let padded = padded_bytes(piped_bytes, usize::try_from(page_bytes()).unwrap_or(4096));
+    let padded =
+        padded_bytes(piped_bytes, usize::try_from(page_bytes()).unwrap_or(4096), is_drained);
     let pickle =
         PyBytes::new_with(py, (end + loads.len() + CLOSING.len()).max(padded), |pickle| {
             pickle[..start].copy_from_slice(&[OPENING, &length].concat());
@@ -84,6 +91,9 @@ pub(crate) fn send<'py>(
         })?;
     let fallback = message.envelope.fallback.take();
     count_message(all_bytes, enclosed.iter().map(|part| part.len()).sum(), fallback.as_deref());
+    if let (Some(scope), Some(ticket)) = (scope, message.envelope.tickets().next()) {
+        scope.note_sent(Ticket::from_bytes(ticket).or_raise()?.object());
+    }
     message.mark_sent();
     Ok((pickle, all_bytes))
 }

@@ -6,7 +6,7 @@ use ebbtide::Error;
 use ebbtide::internal::{Contents, Layout, Locator, Object, Session, Ticket};
 use pyo3::prelude::*;
 
-use super::envelope::{Envelope, Place, TicketBytes};
+use super::envelope::{Envelope, Place};
 use crate::errors::{OrRaise, damaged};
 use crate::hooks::hooks;
 use crate::memory::buffer::{Access, Buffer};
@@ -64,19 +64,11 @@ impl Arrival {
 
     /// Whether nothing is left to wait for.
     pub(super) fn is_complete(&self) -> bool {
-        self.tickets().count() == self.fetched.len()
+        self.envelope.tickets().count() == self.fetched.len()
     }
 
     pub(super) fn fetched_bytes(&self) -> usize {
         self.fetched.iter().map(|object| object.as_ptr().len()).sum()
-    }
-
-    fn tickets(&self) -> impl Iterator<Item = &TicketBytes> {
-        let alone = self.envelope.places.iter().filter_map(|place| match place {
-            Place::Alone(ticket) => Some(ticket),
-            _ => None,
-        });
-        self.envelope.bundle.iter().chain(alone)
     }
 
     fn parts<'py>(&mut self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -123,7 +115,7 @@ impl Arrival {
     /// fetched is kept for another try.
     pub(super) fn fetch(&mut self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
         let countdown = Countdown::new(duration("timeout", timeout)?);
-        let missing: Vec<_> = self.tickets().skip(self.fetched.len()).copied().collect();
+        let missing: Vec<_> = self.envelope.tickets().skip(self.fetched.len()).copied().collect();
         self.is_stalled = true;
         for ticket in missing {
             let ticket = Ticket::from_bytes(&ticket).or_raise()?;

@@ -1,5 +1,7 @@
 //! `Scope`: a queue's place in a store.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use ebbtide::internal::{self, Contents, Layout, ObjectId, Writer};
 use pyo3::prelude::*;
 
@@ -16,12 +18,25 @@ pub(crate) struct Scope {
     pub(super) scope: internal::Scope,
     /// What each message says of the store.
     pub(super) locator: Vec<u8>,
+    /// An object of the last message that this handle sent.
+    last_sent: AtomicU64,
 }
 
 impl Scope {
     /// A receiver can get the store's files from `owner_pid`, should the keeper be gone.
     pub(super) fn owned_by(scope: internal::Scope, owner_pid: u32) -> Self {
-        Self { locator: scope.0.session().locator(owner_pid).to_bytes(), scope }
+        let locator = scope.0.session().locator(owner_pid).to_bytes();
+        // Nothing so far, and the scope is never in transit in itself.
+        Self { locator, last_sent: scope.0.id().0.into(), scope }
+    }
+
+    pub(super) fn note_sent(&self, object: ObjectId) {
+        self.last_sent.store(object.0, Relaxed);
+    }
+
+    /// Whether all that this handle has sent has been received.
+    pub(super) fn is_drained(&self) -> bool {
+        !self.scope.has_ticket_at(ObjectId(self.last_sent.load(Relaxed)))
     }
 }
 

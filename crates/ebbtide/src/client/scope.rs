@@ -88,6 +88,12 @@ impl Scope {
         session.slot(id).is_ok_and(|slot| slot.holders().any(is_it))
     }
 
+    /// Whether a ticket of this scope lies in the slot that `object` has or had.
+    pub fn has_ticket_at(&self, object: ObjectId) -> bool {
+        let slot = self.0.session().table().backed_slot(object.slot());
+        slot.is_some_and(|slot| slot.has_ticket_in(self.0.id()))
+    }
+
     /// For a store whose keeper has died: gives back what this process would have recycled.
     /// Returns whether more may be left to give back, or a message is still in transit.
     pub fn wind_down(&self) -> bool {
