@@ -1,8 +1,8 @@
 """Keeps a pool's results from piling up much faster than they would without the store.
 
 `imap` and an executor's `map` take in results whether or not the program keeps up, and only the
-pipe's speed bounds what gathers. So while the program is behind, each result takes as long as it
-would in a pipe. It never takes longer, since the program may be waiting for a later one.
+pipe's speed bounds what gathers. So while the program is behind, each result is held up for about
+as long as a pipe would take. That wait is bounded, since the program may need a later result first.
 """
 
 import functools
