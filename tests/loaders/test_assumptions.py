@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import EBBTIDE, need_modules, python, run
+from support import EBBTIDE, ROOT, need_modules, python, run
 
 PROGRAMS = Path(__file__).with_name("programs")
 RUN = [EBBTIDE, "run", "--"]
@@ -38,6 +38,18 @@ def test_a_process_can_be_spawned_by_a_pickler_that_has_no_table():
 def test_arrays_arrive_as_each_pickle_protocol_leaves_them():
     need_modules("joblib")
     assert python(PROGRAMS / "array_layouts.py", prefix=RUN).stdout == "ebbtide._native\n"
+
+
+@pytest.mark.parametrize("way", ["generator", "generator_unordered"])
+def test_joblibs_results_pile_up_no_faster_than_through_a_pipe(way):
+    need_modules("joblib")
+    program = ROOT / "tests/store/programs/slow_reader.py"
+    assert 8 <= int(python(program, way, prefix=RUN).stdout) <= 256
+
+
+def test_joblib_takes_no_more_tasks_ahead_for_being_quicker():
+    need_modules("joblib")
+    assert 4 <= int(python(PROGRAMS / "lazy_joblib_tasks.py", prefix=RUN).stdout) <= 400
 
 
 def test_an_interpreter_that_cannot_load_the_extension_runs_as_usual():

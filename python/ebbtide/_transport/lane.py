@@ -50,6 +50,8 @@ class Lane:
         self.keeps_pipe_empty = False
         # Why there is no scope, while there is none.
         self.absence = "the store cannot be reached"
+        # What this process's messages stood for, apart from plain pickles.
+        self.sent_bytes = 0
         self._key, self._owner_pid = os.urandom(16), os.getpid()
         self._scope: Scope | None = None
         # Those of dead stores that may still have messages or spare blocks.

@@ -88,6 +88,7 @@ def _send(lane: Lane, parts: list[Any], loads: bytes = b"") -> bytes:
     if len(parts) == 1 and type(parts[0]) is bytes:
         return parts[0]
     message, nbytes = _native.send(lane.scope(), lane.absence, parts, lane.keeps_pipe_empty, loads)
+    lane.sent_bytes += nbytes
     if multiprocessing.parent_process() is not None:
         # Smaller batches leave the heap alone.
         _native.note_batch(nbytes, nbytes >= LARGE_BYTES and roles.is_worker())

@@ -1,8 +1,9 @@
 """Keeps a pool's results from piling up much faster than they would without the store.
 
-`imap` and an executor's `map` take in results whether or not the program keeps up, and only the
-pipe's speed bounds what gathers. So while the program is behind, each result is held up for about
-as long as a pipe would take. That wait is bounded, since the program may need a later result first.
+`imap`, an executor's `map` and joblib's generators take in results whether or not the program keeps
+up, and only the pipe's speed bounds what gathers. So while the program is behind, each result is
+held up for about as long as a pipe would take. That wait is bounded, since the program may need a
+later result first.
 """
 
 import functools
@@ -23,7 +24,7 @@ _PIPE_BYTES_PER_SECOND = 400 << 20
 _NAP_SECONDS = 0.001
 
 
-def _pause(nbytes: int, has_ready: Callable[[int], bool]) -> None:
+def pause(nbytes: int, has_ready: Callable[[int], bool]) -> None:
     count = max(_READY_RESULTS, _READY_BYTES // nbytes)
     until = time.monotonic() + nbytes / _PIPE_BYTES_PER_SECOND
     while has_ready(count) and (left := until - time.monotonic()) > 0:
@@ -37,7 +38,7 @@ def pace_iterator(kind: Any) -> None:
     def _set(self: Any, *args: Any) -> None:
         stock(self, *args)
         if (nbytes := take_received_bytes()) >= LARGE_BYTES:
-            _pause(nbytes, lambda count: len(self._items) >= count)
+            pause(nbytes, lambda count: len(self._items) >= count)
 
     kind._set = _set
 
@@ -51,7 +52,7 @@ class _Mapped:
     def on_done(self, future: Any) -> None:
         self._forget_yielded()
         if (nbytes := take_received_bytes()) >= LARGE_BYTES and not future.cancelled():
-            _pause(nbytes, self._has_ready)
+            pause(nbytes, self._has_ready)
 
     def _forget_yielded(self) -> None:
         try:

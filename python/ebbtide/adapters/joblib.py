@@ -16,7 +16,8 @@ from ebbtide._errors import Error
 from ebbtide._process import notices
 from ebbtide._transport.lane import Lane
 from ebbtide._transport.parcel import Parcel
-from ebbtide.adapters._patching import find
+from ebbtide.adapters import _joblib_pacing
+from ebbtide.adapters._patching import find, partly
 from ebbtide.adapters._queues import send_through_lanes, sending
 
 _QUEUES = "joblib.externals.loky.backend.queues"
@@ -111,7 +112,10 @@ def patch_joblib() -> None:
     def dumps(obj: Any, reducers: Any = None, protocol: int | None = None) -> Any:
         lane, pickler = sending.lane, reduction._LokyPickler
         if lane and reducers and protocol is None and issubclass(pickler, pickle.Pickler):
-            return _LokyParcel(lane, reducers, pickler).pack(obj)
+            sent_before = lane.sent_bytes
+            message = _LokyParcel(lane, reducers, pickler).pack(obj)
+            _joblib_pacing.note_moved(lane.sent_bytes - sent_before)
+            return message
         return stock_dumps(obj, reducers, protocol)
 
     @functools.wraps(stock_clean)
@@ -122,3 +126,4 @@ def patch_joblib() -> None:
 
     send_through_lanes(queues)
     queues.dumps, manager._clean_temporary_resources = dumps, clean
+    partly("joblib", "it may hold more tasks and results at once", _joblib_pacing.patch)

@@ -21,8 +21,16 @@ def work(number):
     return RESULT
 
 
+def fresh(number):
+    return np.full(8 * MIB, number, np.uint8)
+
+
 def results(way, count, is_late):
-    if way == "executor":
+    if way.startswith("generator"):
+        import joblib
+
+        yield from joblib.Parallel(2, return_as=way)(map(joblib.delayed(fresh), range(count)))
+    elif way == "executor":
         with concurrent.futures.ProcessPoolExecutor(2) as executor:
             mapped = executor.map(work, range(count))
             if is_late:
