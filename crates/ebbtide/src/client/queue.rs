@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::draft::{RawDraft, Writer};
+use smallvec::SmallVec;
+
+use super::draft::{RawDraft, Writer, put_small};
 use super::reference::Ref;
 use super::scope::Scope;
 use super::session::{Held, Room, Session, Side, is_passing};
@@ -19,6 +21,7 @@ use crate::{Error, Result};
 
 /// Looks before sleeping, in all about as long as a sleep and a wake would take.
 const SPINS: u32 = 400;
+const LINK_BYTES: u64 = PAGED_FROM_BYTES / 2;
 /// The low bit of a word that others sleep on.
 const SLEEPERS: u64 = 1;
 
@@ -40,7 +43,7 @@ pub struct Queue {
 pub struct Message {
     link: Ref,
     /// Those to cancel if it is never sent.
-    tickets: Vec<Ticket>,
+    tickets: SmallVec<[Ticket; 2]>,
     /// A copy in a forked child leaves them to the parent.
     lineage: u32,
 }
@@ -71,6 +74,16 @@ impl Queue {
 
     /// Returns `false` if the queue is still full after `timeout`.
     pub fn put(&self, bytes: &[u8], timeout: Duration) -> Result<bool> {
+        // The usual case reads no clock.
+        if (bytes.len() as u64) < LINK_BYTES
+            && self.has_room()?
+            && let Some(link) = put_small(self.session(), Contents::Bytes, bytes)
+        {
+            let mut message = Message::new(self.session(), link);
+            self.address(&mut message, Deadline::never())?;
+            return Ok(self.try_send(&mut message)?
+                || self.send(&mut message, Deadline::after(timeout))?);
+        }
         let deadline = Deadline::after(timeout);
         if !self.wait_for_room(deadline)? {
             return Ok(false);
@@ -83,7 +96,11 @@ impl Queue {
 
     /// Returns `None` if the queue is still empty after `timeout`.
     pub fn get(&self, timeout: Duration) -> Result<Option<View>> {
-        self.receive(Deadline::after(timeout))?.map(View::new).transpose()
+        let message = match self.try_receive()? {
+            None => self.receive(Deadline::after(timeout))?,
+            ready => ready,
+        };
+        message.map(View::new).transpose()
     }
 
     /// How many messages are waiting.
@@ -163,30 +180,31 @@ impl Queue {
     /// stays as the list's head, so a large message travels by a ticket inside a small one.
     #[inline]
     pub fn is_link(draft: &RawDraft) -> bool {
-        (draft.data_ptr().len() as u64) < PAGED_FROM_BYTES / 2
+        (draft.data_ptr().len() as u64) < LINK_BYTES
     }
 
     /// Never blocks if the draft [`Self::is_link`].
     #[inline]
     pub fn prepare(&self, draft: RawDraft, deadline: Deadline<'_>) -> Result<Message> {
         let (session, is_link) = (self.session(), Self::is_link(&draft));
-        let sealed = |draft: RawDraft| -> Result<_> {
-            let (mut link, mut parts) = (draft.into_ref()?, session.lock());
-            link.0.confine(&mut parts);
-            Ok((link, parts.lineage))
-        };
-        let (link, lineage) = sealed(draft)?;
-        let mut message = Message { link, tickets: Vec::with_capacity(2), lineage };
+        let mut message = Message::new(session, draft.into_ref()?);
         if !is_link {
             let layout = Layout::new(Contents::Forward, Ticket::BYTES);
             let mut forward = RawDraft::reserve(session, &layout, Writer::Call, deadline)?;
-            let ticket = self.scope.issue(&message.link, Stay::Anywhere, deadline)?;
-            message.tickets.push(ticket);
+            let ticket = self.address(&mut message, deadline)?;
             forward.data_mut().copy_from_slice(&ticket.to_bytes());
-            message.link = sealed(forward)?.0;
+            message.link = confined(session, forward.into_ref()?).0;
         }
-        message.tickets.push(self.scope.issue(&message.link, Stay::Anywhere, deadline)?);
+        self.address(&mut message, deadline)?;
         Ok(message)
+    }
+
+    /// Has the queue's scope keep the message's link.
+    #[inline]
+    fn address(&self, message: &mut Message, deadline: Deadline<'_>) -> Result<Ticket> {
+        let ticket = self.scope.issue(&message.link, Stay::Anywhere, deadline)?;
+        message.tickets.push(ticket);
+        Ok(ticket)
     }
 
     #[inline]
@@ -302,9 +320,12 @@ impl Queue {
         deadline: Deadline<'_>,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        for _ in 0..if deadline.is_over() { 1 } else { SPINS } {
+        for spin in 0..SPINS {
             if let Some(done) = attempt()? {
                 return Ok(Some(done));
+            }
+            if spin == 0 && deadline.is_over() {
+                break;
             }
             std::hint::spin_loop();
         }
@@ -332,6 +353,22 @@ fn wake(signal: &Word) {
     // Adding one clears the bit and changes the word. Whoever loses the swap has been overtaken.
     if seen & SLEEPERS != 0 && signal.swap_if(seen, seen.wrapping_add(1)) {
         futex::wake_all(signal);
+    }
+}
+
+/// Kept from forked children, and with this process's lineage.
+#[inline]
+fn confined(session: &Session, mut link: Ref) -> (Ref, u32) {
+    let mut parts = session.lock();
+    link.0.confine(&mut parts);
+    (link, parts.lineage)
+}
+
+impl Message {
+    #[inline]
+    fn new(session: &Session, link: Ref) -> Self {
+        let (link, lineage) = confined(session, link);
+        Self { link, tickets: SmallVec::new(), lineage }
     }
 }
 
