@@ -1,12 +1,17 @@
 """Unmodified Ray programs under `ebbtide run --ray`, each beside the same on a stock Ray."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import NamedTuple
 
 from harness import MIB, heading, row, size_text, time_text
 
@@ -15,6 +20,13 @@ UNDER_RAY = [str(Path(sys.executable).with_name("ebbtide")), "run", "--ray", "--
 ROUNDS = int(os.environ.get("ROUNDS", 4))
 
 Figures = dict[str, float]
+
+
+class Turn(NamedTuple):
+    objects: int
+    alive: int
+    # Then the next turn needs new pages.
+    are_kept: bool = False
 
 
 def compare(program: str, *arguments: str, rounds: int = ROUNDS) -> tuple[Figures, Figures]:
@@ -61,8 +73,56 @@ def ray_tide() -> None:
     rate_row("The first burst", ours["cold"], stock["cold"])
     rate_row("Steady churn", ours["steady"], stock["steady"])
     rate_row("After a rest, beside stock's first", ours["after_rest"], stock["cold"])
-    ours, stock = compare("ray_shapes.py", "recurring")
-    rate_row("A burst that recurs", ours["rate"], stock["rate"])
+
+
+@contextlib.contextmanager
+def taking_turns(launcher: list[str]) -> Iterator[Callable[[Turn], float]]:
+    """A running Ray, as a function that gives the rate of one turn."""
+    command = [*launcher, sys.executable, str(WORKLOADS / "ray_turns.py")]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
+        environment = os.environ | {"RAY_TMPDIR": directory}
+        with subprocess.Popen(
+            command, env=environment, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True
+        ) as job:
+
+            def take(turn: Turn) -> float:
+                assert job.stdin and job.stdout
+                print(*map(int, turn), file=job.stdin, flush=True)
+                return float(job.stdout.readline())
+
+            assert job.stdout and job.stdout.readline() == "ready\n"
+            yield take
+
+
+def ray_turns() -> None:
+    """Between two whole runs, the machine drifts by more than these rates differ."""
+    heading("Two running Rays that take turns, with objects of 16 MiB", "Figure")
+    new_pages, churn, burst = Turn(16, 16, True), Turn(32, 8), Turn(64, 64)
+    # The measure, our flags, our turn and stock's, the rest after each, and the pairs of turns.
+    cases = [
+        ("A first burst", [], new_pages, new_pages, 0, 12),
+        (
+            "After a rest, beside stock's first",
+            ["--retain", "1s"],
+            Turn(16, 16),
+            new_pages,
+            1.5,
+            12,
+        ),
+        ("Steady churn", [], churn, churn, 0, 24),
+        ("A burst that recurs", [], burst, burst, 2, 12),
+    ]
+    for measure, flags, our_turn, stock_turn, rest_seconds, count in cases:
+        launcher = [*UNDER_RAY[:-1], *flags, "--"]
+        with taking_turns(launcher) as ours, taking_turns([]) as stock:
+            pairs = []
+            for _ in range(count):
+                our_rate = ours(our_turn)
+                time.sleep(rest_seconds)
+                pairs.append((our_rate, stock(stock_turn)))
+                time.sleep(rest_seconds)
+        # It takes two to learn that a burst recurs.
+        rate_row(measure, *map(statistics.median, zip(*pairs[2:], strict=True)))
 
 
 def ray_shapes() -> None:

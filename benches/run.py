@@ -41,6 +41,7 @@ BENCHMARKS = {
     "ray_tenants": "on_ray",
     "ray_trim": "on_ray",
     "ray_tide": "ray_store",
+    "ray_turns": "ray_store",
     "ray_shapes": "ray_store",
     "ray_clients": "ray_store",
     "scan": "watching",

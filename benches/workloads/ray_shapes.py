@@ -39,14 +39,6 @@ def after_a_rest(rate, live_bytes):
     return {"rate": rate, "live_mib": live_bytes / MIB, "held_mib": held_bytes / MIB}
 
 
-def recurring():
-    rates = []
-    for _ in range(5):
-        rates.append(burst(64 * [16 * MIB])[0])
-        time.sleep(4)
-    return {"rate": statistics.median(rates[2:])}
-
-
 def mixed():
     chance = random.Random(0)
     sizes = [int(100 * 1024 * 164 ** chance.random() ** 2) for _ in range(600)]
@@ -115,7 +107,7 @@ def clients(pipes, address):
 
 
 if __name__ == "__main__":
-    shape = {f.__name__: f for f in (recurring, mixed, spilling, data, clients)}[sys.argv[1]]
+    shape = {f.__name__: f for f in (mixed, spilling, data, clients)}[sys.argv[1]]
     # A process that has joined Ray cannot fork.
     pipes = [fork_client() for _ in range(64 if shape is clients else 0)]
     node = ray.init(
