@@ -37,6 +37,17 @@ def rate(count, mib, window):
     return count / (time.perf_counter() - start), refs
 
 
+def start_ray(store_mib):
+    ray.init(
+        "local",
+        num_cpus=2,
+        object_store_memory=store_mib * MIB,
+        include_dashboard=False,
+        log_to_driver=False,
+    )
+    rate(8, 1, 4)  # starts the workers
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mib", type=int, default=16, help="the size of one object")
@@ -44,14 +55,7 @@ def main():
     args = parser.parse_args()
 
     base = shmem_mib()
-    ray.init(
-        "local",
-        num_cpus=2,
-        object_store_memory=2048 * MIB,
-        include_dashboard=False,
-        log_to_driver=False,
-    )
-    rate(8, 1, 4)  # starts the workers
+    start_ray(store_mib=2048)
     burst = 1024 // args.mib
     cold, refs = rate(burst, args.mib, burst)
     kept = {seed: ref for seed, ref in refs.items() if seed % 16 == 0}

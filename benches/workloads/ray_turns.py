@@ -5,18 +5,9 @@ A line has a count of objects, how many are alive at a time, and 1 to keep them 
 
 import sys
 
-import ray
+from ray_tide import rate, start_ray
 
-from ray_tide import MIB, rate
-
-ray.init(
-    "local",
-    num_cpus=2,
-    object_store_memory=4096 * MIB,
-    include_dashboard=False,
-    log_to_driver=False,
-)
-rate(8, 1, 4)
+start_ray(store_mib=4096)
 print("ready", flush=True)
 kept = []
 for line in sys.stdin:
